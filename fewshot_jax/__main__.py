@@ -1,0 +1,4 @@
+from fewshot_jax.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Argument checks and the small numerical pieces that the losses share."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+AxisName = Hashable | None
+
+
+def floats(name: str, x: ArrayLike) -> Array:
+    """`x` in float32 or wider: half precision overflows in squares and sums."""
+    try:
+        x = jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must be an array of real numbers: {error}") from error
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"`{name}` must be real, but has type {x.dtype} and shape {x.shape}")
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def matrix(name: str, x: ArrayLike) -> Array:
+    x = floats(name, x)
+    if x.ndim != 2 or 0 in x.shape:
+        raise ValueError(f"`{name}` must have shape (rows, width), but has shape {x.shape}")
+    return x
+
+
+def require(holds: bool, need: str, **arrays: Array) -> None:
+    if not holds:
+        shapes = " and ".join(f"`{name}` has shape {x.shape}" for name, x in arrays.items())
+        raise ValueError(f"{shapes}, but they must have {need}")
+
+
+def same_shape(**arrays: ArrayLike) -> list[Array]:
+    checked = {name: matrix(name, x) for name, x in arrays.items()}
+    require(len({x.shape for x in checked.values()}) == 1, "the same shape", **checked)
+    return list(checked.values())
+
+
+def same_width(**arrays: ArrayLike) -> list[Array]:
+    checked = {name: matrix(name, x) for name, x in arrays.items()}
+    require(len({x.shape[1] for x in checked.values()}) == 1, "the same width", **checked)
+    return list(checked.values())
+
+
+def per_row(name: str, values: Array, rows_name: str, rows: Array) -> Array:
+    need = f"one entry of `{name}` a row"
+    require(values.shape == rows.shape[:1], need, **{name: values, rows_name: rows})
+    return values
+
+
+def row_labels(name: str, labels: ArrayLike, rows_name: str, rows: Array) -> Array:
+    try:
+        labels = jnp.asarray(labels)
+    except TypeError as error:
+        raise TypeError(f"`{name}` must be integers: {error}") from error
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"`{name}` must be integers, but has type {labels.dtype}")
+    return per_row(name, labels, rows_name, rows)
+
+
+def labelled_batch(
+    embeddings: ArrayLike, labels: ArrayLike, axis_name: AxisName
+) -> tuple[Array, Array]:
+    """Checked embeddings and labels, gathered from every device along `axis_name`."""
+    embeddings = matrix("embeddings", embeddings)
+    batch = embeddings, row_labels("labels", labels, "embeddings", embeddings)
+    return batch if axis_name is None else jax.lax.all_gather(batch, axis_name, tiled=True)
+
+
+def pair_masks(labels: Array) -> tuple[Array, Array]:
+    """Which pairs of distinct rows share a class, and which do not."""
+    same = labels[:, None] == labels
+    return same & ~jnp.eye(len(labels), dtype=bool), ~same
+
+
+def masked_mean(values: Array, mask: Array) -> Array:
+    """The mean where `mask` holds; zero where it holds nowhere."""
+    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(dtype=values.dtype), 1)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose gradient at zero is zero."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def dot(a: Array, b: Array) -> Array:
+    # GPUs and TPUs would otherwise round float32 operands to fewer bits.
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+@jax.custom_jvp
+def gram(x: Array) -> Array:
+    """`x @ x.T`, whose symmetry saves one of the two products in its gradient."""
+    # The barrier keeps a caller's transposition out of the product, where it is slow on a CPU.
+    x = jax.lax.optimization_barrier(x)
+    return dot(x, x.T)
+
+
+@gram.defjvp
+def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = dot(tangents[0], primals[0].T)
+    return gram(*primals), half + half.T

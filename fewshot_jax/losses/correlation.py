@@ -1,0 +1,201 @@
+"""The H-score and its forms. They are scores: maximise them, or minimise their negative."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from fewshot_jax.losses import _arrays
+from fewshot_jax.losses._arrays import AxisName, dot, gram
+
+
+class _Rows(NamedTuple):
+    """How the rows of a batch count: their weights, and the devices that hold them."""
+
+    weights: Array  # (n, 1)
+    axis_name: AxisName
+
+    def everywhere(self, x: Array) -> Array:
+        return x if self.axis_name is None else jax.lax.psum(x, self.axis_name)
+
+    def mean(self, x: Array) -> Array:
+        total = self.everywhere(self.weights.sum())
+        return self.everywhere((self.weights * x).sum(0)) / jnp.where(total > 0, total, 1)
+
+    def centred(self, x: Array) -> Array:
+        # The first shift removes a large offset; the second, the rounding of its mean.
+        x = x - jax.lax.stop_gradient(self.mean(x))
+        return x - self.mean(x)
+
+    def moment_scale(self, ddof: int) -> Array:
+        """Per-row factors that turn XᵀX into the second moment with divisor n − ddof."""
+        total = self.everywhere(self.weights.sum())
+        # One row's worth: 1 for masks and counts, less for weights that sum to one.
+        divisor = total - ddof * jnp.minimum(self.mean(self.weights), 1)
+        divisor = jnp.where(divisor > 1e-6 * total, divisor, jnp.where(total > 0, total, 1))
+        return _arrays.safe_sqrt(self.weights / divisor)
+
+
+def _hscore(
+    views: Sequence[Array],
+    center: bool,
+    ddof: int,
+    weights: ArrayLike | None,
+    axis_name: AxisName,
+    nested: bool = False,
+) -> Array:
+    """The H-score summed over all pairs of views, from one second moment a view."""
+    n, k = views[0].shape
+    if weights is None:
+        rows = _Rows(jnp.ones((n, 1), views[0].dtype), axis_name)
+    else:
+        weights = _arrays.per_row("weights", _arrays.floats("weights", weights), "f", views[0])
+        rows = _Rows(weights[:, None], axis_name)
+        views = [jnp.where(rows.weights == 0, 0, view) for view in views]
+    centred = [rows.centred(view) for view in views]
+    scale = rows.moment_scale(ddof)
+    scaled = [view * scale for view in (centred if center else views)]
+    # Column i is in k − i of the nested prefixes; a pair of columns is in as many as the later one.
+    prefixes = jnp.arange(k, 0, -1) if nested else jnp.ones(k)
+
+    cross = sum(rows.mean(f * g) for f, g in itertools.combinations(centred, 2)) * prefixes
+    if k > n and axis_name is None and not nested:
+        # ⟨FᵀF, GᵀG⟩ = ‖FGᵀ‖², and n × n is the smaller side.
+        overlap = sum(dot(f, g.T) ** 2 for f, g in itertools.combinations(scaled, 2))
+    else:
+        moments = [rows.everywhere(gram(view.T)) for view in scaled]
+        overlap = sum(f * g for f, g in itertools.combinations(moments, 2))
+        overlap = overlap * jnp.minimum(prefixes[:, None], prefixes)
+    return jnp.sum(cross) - jnp.sum(overlap) / 2
+
+
+def hscore(
+    f: ArrayLike,
+    g: ArrayLike,
+    *,
+    center: bool = False,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The H-score, cov(f, g) summed over columns − ½⟨Λ_f, Λ_g⟩ (Xu and Huang, 2020).
+
+    Args:
+        f: (n, k) features of the input.
+        g: (n, k) features of the label, or of a second input.
+        center: build the second moments Λ from centred features. The author's script does not.
+        ddof: Λ divides by n − ddof, or by n where that is not positive.
+        weights: (n,) non-negative. A 0 masks a row, whatever it holds; a 2 counts it twice.
+        axis_name: a mapped axis over which the rows are split; the score is the whole batch's.
+
+    >>> f = [[1, 0], [0, 2], [-1, 1], [2, -1]]
+    >>> g = [[1, 1], [0, 1], [-2, 0], [1, -1]]
+    >>> round(float(hscore(f, g)), 4)
+    -1.125
+    """
+    return _hscore(_arrays.same_shape(f=f, g=g), center, ddof, weights, axis_name)
+
+
+def neg_hscore(
+    f: ArrayLike,
+    g: ArrayLike,
+    *,
+    center: bool = False,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Minus `hscore`: the loss to minimise."""
+    return -hscore(f, g, center=center, ddof=ddof, weights=weights, axis_name=axis_name)
+
+
+def nested_hscore(
+    f: ArrayLike,
+    g: ArrayLike,
+    *,
+    center: bool = False,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The sum of `hscore` over the first 1, 2, …, k columns (Xu and Zheng, 2024).
+
+    At its maximum the columns are ordered by their correlation. Arguments as for `hscore`.
+
+    >>> f = [[1.0, 0.0], [-1.0, 0.0]]
+    >>> round(float(nested_hscore(f, f, ddof=0)), 4)
+    1.0
+    """
+    return _hscore(_arrays.same_shape(f=f, g=g), center, ddof, weights, axis_name, nested=True)
+
+
+def label_hscore(
+    f: ArrayLike,
+    labels: ArrayLike,
+    table: ArrayLike,
+    *,
+    nested: bool = False,
+    center: bool = False,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """`hscore` of `f` (n, k) against the rows of `table` (classes, k) that `labels` (n,) pick.
+
+    A label outside the table gives NaN, unless its row has weight zero.
+
+    >>> round(float(label_hscore([[1.0], [-1.0]], [0, 1], [[1.0], [-1.0]], ddof=0)), 4)
+    0.5
+    """
+    f, table = _arrays.same_width(f=f, table=table)
+    labels = _arrays.row_labels("labels", labels, "f", f)
+    g = table.at[labels].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return _hscore([f, g], center, ddof, weights, axis_name, nested)
+
+
+def two_view_hscore(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    nested: bool = False,
+    center: bool = True,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The H-score as a siamese objective: `a` and `b` (n, k) embed two examples of each class.
+
+    One encoder makes both views, so each pair counts in both orders and the moments are pooled.
+
+    >>> round(float(two_view_hscore([[1.0], [-1.0]], [[1.0], [-1.0]], ddof=0)), 4)
+    0.5
+    """
+    a, b = _arrays.same_shape(a=a, b=b)
+    if weights is not None:
+        weights = jnp.tile(_arrays.per_row("weights", _arrays.floats("weights", weights), "a", a), 2)
+    views = [jnp.concatenate([a, b]), jnp.concatenate([b, a])]
+    return _hscore(views, center, ddof, weights, axis_name, nested)
+
+
+def multimodal_hscore(
+    views: Sequence[ArrayLike],
+    *,
+    center: bool = True,
+    ddof: int = 1,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Soft-HGR (Wang et al., 2019): `hscore` summed over the unordered pairs of (n, k) `views`.
+
+    >>> x = [[1.0], [-1.0]]
+    >>> round(float(multimodal_hscore([x, x, x], ddof=0)), 4)
+    1.5
+    """
+    if len(views) < 2:
+        raise ValueError(f"`views` must hold at least 2 arrays, but holds {len(views)}")
+    checked = _arrays.same_shape(**{f"views[{i}]": view for i, view in enumerate(views)})
+    return _hscore(checked, center, ddof, weights, axis_name)

@@ -1,0 +1,73 @@
+"""Losses on pairs: given ones, or all that a labelled batch holds."""
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from fewshot_jax.losses import _arrays
+from fewshot_jax.losses._arrays import AxisName, masked_mean
+from fewshot_jax.losses.distances import pairwise_squared_l2
+
+
+def siamese_loss(logits: ArrayLike, same: ArrayLike) -> Array:
+    """Mean binary cross-entropy of pair `logits`; `same` is 1 or True for one class (Koch, 2015).
+
+    >>> round(float(siamese_loss([0.0, 0.0], [True, False])), 4)
+    0.6931
+    """
+    logits, same = _arrays.floats("logits", logits), _arrays.floats("same", same)
+    _arrays.require(logits.shape == same.shape, "the same shape", logits=logits, same=same)
+    return optax.losses.sigmoid_binary_cross_entropy(logits, same).mean()
+
+
+def _intrusion(squared: Array, margin: float) -> Array:
+    return jnp.maximum(margin - _arrays.safe_sqrt(squared), 0) ** 2
+
+
+def contrastive_loss(a: ArrayLike, b: ArrayLike, same: ArrayLike, *, margin: float = 1.0) -> Array:
+    """Mean of ½d² for same-class pairs and ½max(0, margin − d)² for others (Hadsell et al., 2006).
+
+    `a` and `b` are (n, k), `same` is (n,), and d is the Euclidean distance between paired rows.
+
+    >>> float(contrastive_loss([[0.0], [0.0]], [[2.0], [0.5]], [1, 0]))
+    1.0625
+    """
+    a, b = _arrays.same_shape(a=a, b=b)
+    same = _arrays.per_row("same", _arrays.floats("same", same), "a", a)
+    squared = jnp.sum((a - b) ** 2, 1)
+    return jnp.mean(same * squared + (1 - same) * _intrusion(squared, margin)) / 2
+
+
+def _balanced(if_same: Array, if_different: Array, labels: Array) -> Array:
+    positive, negative = _arrays.pair_masks(labels)
+    return (masked_mean(if_same, positive) + masked_mean(if_different, negative)) / 2
+
+
+def all_pairs_siamese_loss(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`siamese_loss` over the (n, n) `logits` of a batch with integer `labels` (n,).
+
+    Same-class and different-class pairs weigh half each. The diagonal is ignored.
+
+    >>> round(float(all_pairs_siamese_loss(jnp.zeros((3, 3)), [0, 0, 1])), 4)
+    0.6931
+    """
+    logits = _arrays.matrix("logits", logits)
+    labels = _arrays.row_labels("labels", labels, "logits", logits)
+    square = logits.shape[1] == len(labels)
+    _arrays.require(square, "shapes (n, n) and (n,)", logits=logits, labels=labels)
+    each = optax.losses.sigmoid_binary_cross_entropy(logits, labels[:, None] == labels)
+    return _balanced(each, each, labels)
+
+
+def all_pairs_contrastive_loss(
+    embeddings: ArrayLike, labels: ArrayLike, *, margin: float = 1.0, axis_name: AxisName = None
+) -> Array:
+    """`contrastive_loss` over all pairs of `embeddings` (n, k); the two kinds weigh half each.
+
+    >>> float(all_pairs_contrastive_loss([[0.0], [2.0], [7.0]], [0, 0, 1]))
+    1.0
+    """
+    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
+    squared = pairwise_squared_l2(embeddings)
+    return _balanced(squared, _intrusion(squared, margin), labels) / 2

@@ -1,0 +1,27 @@
+"""A fence against XLA's fusion, for the places where fusing is slower on a CPU.
+
+XLA fuses a reshape into the element-wise work before it. If that work broadcasts (a bias, a
+pooling window), each element then finds its operands by integer division, and the loop is not
+vectorised.
+"""
+
+import jax
+from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def _fence(x: Array) -> Array:
+    if jax.default_backend() != "cpu":
+        return x
+    # JAX 0.10 drops barriers before it fuses; a call that may not be inlined stays.
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(jax.lax.optimization_barrier)(x)
+
+
+@jax.custom_vjp
+def materialize(x: Array) -> Array:
+    """The identity. `x`, and its gradient, are written to memory in the shape they have here."""
+    return _fence(x)
+
+
+materialize.defvjp(lambda x: (_fence(x), None), lambda _, g: (_fence(g),))

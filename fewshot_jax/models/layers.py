@@ -1,0 +1,119 @@
+"""Flax layers with the parameters of their `flax.linen` namesakes, and faster on a CPU."""
+
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from fewshot_jax.models.convolution import convolve
+from fewshot_jax.models.products import product
+
+Initializer = nn.initializers.Initializer
+
+
+class TrainingRows(NamedTuple):
+    """What training tells the layers about this device's rows of the batch."""
+
+    keys: Array  # one a row, so that a row's dropout does not depend on its device
+    weights: Array  # 0 for padding
+    axis_name: Hashable | None = None
+
+
+class FastConv(nn.Module):
+    """A 2-D `nn.Conv`. With `pool`, a 2×2 `nn.max_pool` follows, fused where that is faster.
+
+    A stack of these is fastest with `layout="HWNC"`: transpose once, before the first.
+    Reverse-mode differentiation only.
+    """
+
+    features: int
+    kernel_size: Sequence[int]
+    strides: int | Sequence[int] = 1
+    padding: str | int | Sequence[tuple[int, int]] = "SAME"
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = nn.linear.default_kernel_init
+    bias_init: Initializer = nn.initializers.zeros_init()
+    pool: bool = False
+    layout: Literal["NHWC", "HWNC"] = "NHWC"
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        if self.layout == "NHWC":
+            batch = images.shape[:-3]
+            images = images.reshape(-1, *images.shape[-3:]).transpose(1, 2, 0, 3)
+        shape = (*self.kernel_size, images.shape[-1], self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        down, right = (self.strides,) * 2 if isinstance(self.strides, int) else self.strides
+        padding = self.padding
+        if isinstance(padding, str):
+            padding = jax.lax.padtype_to_pads(images.shape[:2], shape[:2], (down, right), padding)
+        (top, bottom), (left, end) = [(padding,) * 2] * 2 if isinstance(padding, int) else padding
+        pads = (int(top), int(bottom)), (int(left), int(end))
+        outputs = convolve(images, kernel, (down, right), pads, self.pool, self.dtype)
+        if self.use_bias:
+            outputs += self.param("bias", self.bias_init, (self.features,), jnp.float32)
+        if self.layout == "NHWC":
+            outputs = outputs.transpose(2, 0, 1, 3)
+            outputs = outputs.reshape(*batch, *outputs.shape[1:])
+        return outputs
+
+
+class FastDense(nn.Module):
+    """An `nn.Dense` that multiplies in `dtype` and accumulates in float32."""
+
+    features: int
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = nn.linear.default_kernel_init
+    bias_init: Initializer = nn.initializers.zeros_init()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features), jnp.float32)
+        y = product(x.reshape(-1, x.shape[-1]), kernel, self.dtype).reshape(*x.shape[:-1], -1)
+        if self.use_bias:
+            y += self.param("bias", self.bias_init, (self.features,), jnp.float32)
+        return y
+
+
+class BatchNorm(nn.Module):
+    """Batch norm of (..., batch, channels) over all devices' rows, padding left out."""
+
+    momentum: float = 0.9
+    epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Array, rows: TrainingRows | None) -> Array:
+        shape = x.shape[-1:]
+        kept_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        kept_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = kept_mean.value, kept_variance.value
+        if rows is not None:
+            pixels = x.reshape(-1, *x.shape[-2:]).astype(jnp.float32)
+            by_row = jnp.stack([pixels.mean(0), (pixels * pixels).mean(0)])
+            sums = (by_row * rows.weights[:, None]).sum(1), rows.weights.sum()
+            if rows.axis_name is not None:
+                sums = jax.lax.psum(sums, rows.axis_name)
+            mean, square = sums[0] / sums[1]
+            variance = jnp.maximum(square - mean * mean, 0)
+            kept_mean.value += (1 - self.momentum) * (mean - kept_mean.value)
+            kept_variance.value += (1 - self.momentum) * (variance - kept_variance.value)
+        scale = self.param("scale", nn.initializers.ones, shape)
+        scale = scale * jax.lax.rsqrt(variance + self.epsilon)
+        shift = self.param("bias", nn.initializers.zeros, shape) - mean * scale
+        return (x * scale + shift).astype(x.dtype)
+
+
+def dropout(x: Array, rate: float, rows: TrainingRows | None) -> Array:
+    """Dropout on (batch, width), with the rate rounded to 1/256: one random word serves four."""
+    if rows is None or not rate:
+        return x
+    words = jax.vmap(lambda key: jax.random.bits(key, (-(-x.shape[1] // 4),), "uint32"))(rows.keys)
+    draws = jnp.concatenate([(words >> shift) & 255 for shift in (0, 8, 16, 24)], 1)
+    cut = min(round(rate * 256), 255)
+    return jnp.where(draws[:, : x.shape[1]] >= cut, x / (1 - cut / 256), 0)

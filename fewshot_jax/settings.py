@@ -1,0 +1,273 @@
+"""Every setting, as frozen dataclasses. Each field is a command-line flag; this imports no JAX."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from fewshot_jax.errors import FewshotError
+
+SiameseLoss = Literal[
+    "cosine-softmax",
+    "supcon",
+    "prototypical",
+    "triplet-hard",
+    "triplet-semihard",
+    "pair",
+    "all-pairs",
+    "contrastive",
+    "all-pairs-contrastive",
+    "hscore",
+    "hscore-nested",
+    "hscore-table",
+    "soft-hgr",
+]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def bounded(default: Any, low: float, high: float = math.inf) -> Any:
+    """A field whose value, or each of whose values, must lie from `low` to `high`."""
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checks bounds, and treats nested settings as one flat set of names."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None or "range" not in each.metadata:
+                continue
+            low, high = each.metadata["range"]
+            values = value if isinstance(value, tuple) else (value,)
+            if not all(math.isfinite(x) and low <= x <= high for x in values):
+                span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise FewshotError(f"{flag(each.name)} must be {span}, not {value}.")
+
+    def flat(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            values |= value.flat() if isinstance(value, Settings) else {each.name: value}
+        return values
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with these fields changed, at whatever depth each one lives."""
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        updated = {name: changes.pop(name) for name in own if name in changes}
+        for name, value in (own | updated).items():
+            if is_dataclass(value) and isinstance(value, Settings):
+                inner = {key: changes.pop(key) for key in value.flat() if key in changes}
+                updated[name] = value.but(**inner)
+        return replace(self, **updated, **changes)
+
+
+class Convolution(NamedTuple):
+    channels: int
+    kernel: int
+    stride: int
+    pool: bool
+
+
+def _convolution(text: str) -> Convolution:
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:s([1-9]))?(p?)", text)
+    if not match:
+        raise FewshotError(f"--layers takes entries such as 32x3, 32x3p or 32x5s2, not {text!r}.")
+    return Convolution(int(match[1]), int(match[2]), int(match[3] or 1), bool(match[4]))
+
+
+@dataclass(frozen=True)
+class Architecture(Settings):
+    """The encoder."""
+
+    layers: tuple[str, ...]
+    """Convolutions as CHANNELSxKERNEL; add s2 for stride 2, and p for a 2x2 max-pool."""
+    features: int = bounded(128, 1)
+    """Width of the embedding."""
+    hidden: int = bounded(0, 0)
+    """Width of a dense layer before the embedding; 0 for none."""
+    padding: Literal["same", "valid"] = "same"
+    """Padding of the convolutions."""
+    batch_norm: bool = True
+    """Batch norm before each ReLU."""
+    dropout: float = bounded(0.0, 0, 0.99)
+    """Dropout after the convolutions."""
+    output: Literal["linear", "norm", "sigmoid"] = "linear"
+    """What follows the last dense layer; norm is batch norm."""
+    initializer: Literal["glorot", "small-output", "koch"] = "glorot"
+    """Initial weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.convolutions  # noqa: B018  (parsing checks them)
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        return [_convolution(text) for text in self.layers]
+
+
+@dataclass(frozen=True)
+class Preprocessing(Settings):
+    """How an image becomes the encoder's input."""
+
+    size: int = bounded(28, 4, 512)
+    """Side of the square input, in pixels."""
+    channels: Literal[1, 3] = 1
+    """1 for grey, 3 for colour."""
+    framing: Literal["pixels", "strokes", "digits"] = "pixels"
+    """pixels only resizes; strokes centres the ink and redraws it in one pen; digits redraws it
+    in MNIST's style, unless it has that already."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.framing != "pixels" and self.channels != 1:
+            raise FewshotError(f"--framing {self.framing} is grey: it needs --channels 1.")
+
+
+@dataclass(frozen=True)
+class Augmentation(Settings):
+    """Random changes to training images."""
+
+    rotation: float = bounded(0.0, 0, 180)
+    """Largest rotation, in degrees."""
+    shear: float = bounded(0.0, 0, 0.9)
+    """Largest shear along each axis."""
+    zoom: float = bounded(0.0, 0, 0.9)
+    """Largest relative change of scale along each axis."""
+    shift: float = bounded(0.0, 0, 1)
+    """Largest shift, as a share of the side."""
+    elastic: float = bounded(0.0, 0, 1)
+    """Largest smooth local displacement, as a share of the side."""
+    flip: bool = False
+    """Mirror half of the images, keeping their class."""
+    chance: float = bounded(1.0, 0, 1)
+    """Probability of each affine change."""
+
+
+@dataclass(frozen=True)
+class Optimization(Settings):
+    """The optimiser and its schedule."""
+
+    optimizer: Literal["adamw", "muon", "sgd", "adam", "adadelta"] = "adamw"
+    """adamw and muon warm up and then decay to zero; sgd and adam decay in steps."""
+    learning_rate: float = bounded(1e-3, 1e-12)
+    """Peak or initial rate."""
+    weight_decay: float = bounded(0.0, 0)
+    """Decoupled decay, for adamw and muon."""
+    warmup: float = bounded(0.1, 0, 0.9)
+    """Share of the steps spent warming up, for adamw and muon."""
+    momentum: float = bounded(0.9, 0, 0.999)
+    """Final momentum for sgd; the first moment's decay for the Adam family."""
+    period: int = bounded(5000, 1)
+    """Steps between changes of the rate and momentum, for sgd and adam."""
+    conv_penalty: float = bounded(0.0, 0)
+    """L2 penalty on the convolutions, for sgd and adam."""
+    dense_penalty: float = bounded(0.0, 0)
+    """L2 penalty on the last dense layer, for sgd and adam."""
+    layerwise: tuple[tuple[str, float, float, float], ...] = ()
+    """For sgd: LAYER RATE MOMENTUM PENALTY, repeated. Layers: conv1, conv2, ..., output, head."""
+
+
+@dataclass(frozen=True)
+class Recipe(Settings):
+    """What both kinds of training share."""
+
+    architecture: Architecture
+    preprocessing: Preprocessing = Preprocessing()
+    augmentation: Augmentation = Augmentation()
+    optimization: Optimization = Optimization()
+    batch_size: int = bounded(128, 2)
+    """Images a step, over all devices."""
+    seed: int = bounded(0, 0, 2**31 - 1)
+    """Seed of the weights, batches and augmentation."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Type of the products; weights and losses stay float32."""
+    validate_every: int = bounded(0, 0)
+    """Steps between validations; 0 for the end only."""
+    keep_best: bool = False
+    """Keep the weights of the best validation, not the last."""
+    init: str | None = None
+    """A saved model whose encoder to fine-tune, or 'shipped'."""
+
+
+@dataclass(frozen=True)
+class MCRRecipe(Recipe):
+    """Maximal correlation regression, and its log-loss baseline."""
+
+    loss: Literal["both", "hscore", "logloss"] = "both"
+    """Which models to train."""
+    epochs: float = bounded(1.0, 1e-6)
+    """Passes over the training images."""
+    steps: int | None = bounded(None, 1)
+    """Training steps, in place of --epochs."""
+    center: bool = True
+    """Centre the H-score's second moments."""
+    nested: bool = False
+    """Use the nested H-score, which orders the features."""
+    label_table: Literal["closed-form", "learned"] = "closed-form"
+    """Predict with the best g for the trained features, or with the g that training found."""
+    holdout: int = bounded(0, 0)
+    """Training images to hold out; results are then on these, and the test set is not read."""
+    samples: int | None = bounded(None, 2)
+    """Train on only this many images."""
+
+
+@dataclass(frozen=True)
+class SiameseRecipe(Recipe):
+    """A one-shot encoder."""
+
+    loss: SiameseLoss = "cosine-softmax"
+    """The training loss."""
+    steps: int = bounded(1000, 1)
+    """Training steps."""
+    head: Literal["cosine", "l2", "l1"] = "cosine"
+    """How embeddings are compared; l1 and l2 are learned, by the pair and all-pairs losses."""
+    margin: float | None = bounded(None, 0)
+    """The loss's margin; by default the loss's own."""
+    scale: float | None = bounded(None, 1e-3)
+    """Factor on the cosines; by default the loss's own."""
+    examples: int = bounded(2, 1)
+    """Images of each class in a batch."""
+    alphabets: int = bounded(0, 0)
+    """Draw each batch from this many alphabets, for harder negatives; 0 for all."""
+    orientations: Literal[1, 8] = 1
+    """8 makes each rotation and mirror image of a class a class of its own."""
+    views: Literal[1, 8] = 1
+    """Orientations of an image whose embeddings are joined at test time."""
+    whiten: float = bounded(0.0, 0, 0.999)
+    """After training, how far to even out the within-class variance of the embedding."""
+    pairs: int | None = bounded(None, 2)
+    """For the pair losses: size of the fixed set of pairs; by default every same-class pair and as
+    many others."""
+    copies: int | None = bounded(None, 0)
+    """For the pair losses: fixed augmented copies of each pair; by default a new one each time."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head != "cosine" and self.loss not in ("pair", "all-pairs"):
+            raise FewshotError(f"--head {self.head} is learned by --loss pair or all-pairs only.")
+        if self.head != "cosine" and (self.views != 1 or self.whiten):
+            raise FewshotError(f"--head {self.head} needs --views 1 and --whiten 0.")
+
+
+@dataclass(frozen=True)
+class RunOptions(Settings):
+    """Where a run is kept and how it is watched. None of these changes its result."""
+
+    out: Path | None = None
+    """The run's folder; by default a new one under runs/."""
+    resume: bool = False
+    """Go on from the last checkpoint in --out, or in the latest run of this command."""
+    checkpoint_every: int | None = bounded(None, 1)
+    """Steps between checkpoints; by default about a minute's worth."""
+    report: bool = True
+    """Write report.html."""
+    tensorboard: bool = False
+    """Also write metrics for TensorBoard."""
+    stream: bool = False
+    """Read a tfds source or a folder batch by batch; automatic past 1 GB of pixels."""

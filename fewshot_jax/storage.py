@@ -1,0 +1,107 @@
+"""Files that are whole or absent: atomic writes, and arrays with a versioned, checked header."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fewshot_jax.errors import FewshotError
+
+FORMAT_VERSION = 1
+Arrays = dict[str, np.ndarray]
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace `path` in one step: a crash or a full disk leaves the old file as it was."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            if path.exists():
+                partial.chmod(path.stat().st_mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())
+
+
+def digest(header: Any, arrays: Mapping[str, np.ndarray]) -> str:
+    """A SHA-256 of a JSON value and named arrays."""
+    total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        total.update(f"{name}{array.dtype}{array.shape}".encode())
+        total.update(array.ravel())
+    return total.hexdigest()
+
+
+def require_known_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise FewshotError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade fewshot-jax to open it."
+        )
+
+
+def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write a safetensors file that `load` can check."""
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {
+        "kind": kind,
+        "format_version": str(FORMAT_VERSION),
+        "header": json.dumps(header),
+        "sha256": digest(header, tensors),
+    }
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def _damaged(path: Path, kind: str, cause: object) -> FewshotError:
+    return FewshotError(
+        f"{path} is damaged, or is no fewshot-jax {kind} ({cause}). "
+        "Restore it from a copy, or make it again."
+    )
+
+
+def kind_of(path: Path) -> str | None:
+    """What a file says that it holds; None where it says nothing readable."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("kind")
+    except (safetensors.SafetensorError, OSError):
+        return None
+
+
+def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
+    """The header and arrays of a file of this kind, or an error that says what is wrong with it."""
+    if not path.is_file():
+        raise FewshotError(f"There is no {kind} file at {path}.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            require_known_version(int(metadata["format_version"]), path)
+            if metadata["kind"] != kind:
+                raise FewshotError(f"{path} is a {metadata['kind']}, not a {kind}.")
+            header, checksum = json.loads(metadata["header"]), metadata["sha256"]
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except FewshotError:
+        raise
+    except KeyError as error:
+        raise _damaged(path, kind, f"its header lacks {error}") from error
+    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+        raise _damaged(path, kind, error) from error
+    if digest(header, arrays) != checksum:
+        raise _damaged(path, kind, "its checksum does not match")
+    return header, arrays
