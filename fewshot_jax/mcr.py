@@ -1,19 +1,12 @@
 """Maximal correlation in closed form: the best g for given features, and what follows from it.
 
 The solves run on the host in float64, because whether a direction of the features is real or is
-rounding decides the answer. `posterior` and `to_distribution` are JAX functions.
+rounding decides the answer.
 """
 
 from typing import Any, Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array
-from jax.typing import ArrayLike
-
-from fewshot_jax.losses._arrays import dot, same_width
 
 Shrinkage = float | Literal["auto"]
 
@@ -36,6 +29,14 @@ class MaximalCorrelations(NamedTuple):
     prior: np.ndarray  # (classes,)
     shrinkage: float
 
+    def first(self, count: int | None) -> "MaximalCorrelations":
+        """Only the `count` most correlated features."""
+        return self._replace(
+            correlations=self.correlations[:count],
+            projection=self.projection[:, :count],
+            g=self.g[:, :count],
+        )
+
     def label_model(self) -> LabelModel:
         """The best g, in the coordinates of the original features."""
         return LabelModel(self.mean, (self.g * self.correlations) @ self.projection.T, self.prior)
@@ -51,6 +52,11 @@ def _checked(features: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     if not np.isfinite(x).all():
         raise ValueError("`features` holds NaN or infinity")
     return x, np.unique(labels, return_inverse=True)[1]
+
+
+def _class_means(x: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    counts = np.bincount(classes)
+    return np.add.reduceat(x[np.argsort(classes)], np.cumsum(counts) - counts) / counts[:, None]
 
 
 def _ledoit_wolf(centred: np.ndarray, variances: np.ndarray) -> float:
@@ -94,10 +100,9 @@ def maximal_correlations(
     whitening = directions[real].T / np.sqrt((1 - amount) * variances[real] + amount)
 
     prior = np.bincount(classes) / n
-    sums = np.zeros((len(prior), x.shape[1]))
-    np.add.at(sums, classes, x)
     root = np.sqrt(prior)[:, None]
-    left, correlations, right = np.linalg.svd(sums @ whitening / (n * root), full_matrices=False)
+    dependence = root * _class_means(x, classes) @ whitening
+    left, correlations, right = np.linalg.svd(dependence, full_matrices=False)
     rank = min(len(correlations), len(prior) - 1)
     projection = np.zeros((len(mean), rank))
     projection[varying] = whitening @ right[:rank].T / spread[:, None]
@@ -128,20 +133,43 @@ def transferability(features: Any, labels: Any, *, shrinkage: Shrinkage = 0.0) -
     return float((1 - found.shrinkage) * np.sum(found.correlations**2))
 
 
-def posterior(features: ArrayLike, model: LabelModel) -> Array:
+def posterior(features: Any, model: LabelModel) -> np.ndarray:
     """P(y) · (1 + f̃(x) · g̃(y)) as (n, classes). Rows sum to one, but entries can be negative.
 
-    >>> posterior([[0.5]], best_g([[-1.0], [1.0]], [0, 1])).tolist()
+    It is plain array arithmetic, so JAX can trace it too.
+
+    >>> posterior(np.array([[0.5]]), best_g([[-1.0], [1.0]], [0, 1])).round(4).tolist()
     [[0.25, 0.75]]
     """
-    f, g = same_width(features=features, g=model.g)
-    return model.prior * (1 + dot(f - model.mean, g.T))
+    if np.ndim(features) != 2 or np.shape(features)[1:] != model.g.shape[1:]:
+        raise ValueError(
+            f"`features` has shape {np.shape(features)} and `model.g` has shape {model.g.shape}, "
+            "but they must have shapes (n, k) and (classes, k)"
+        )
+    return model.prior * (1 + (features - model.mean) @ model.g.T)
 
 
-def to_distribution(values: ArrayLike) -> Array:
-    """The nearest distribution to each row of a `posterior`. The best class stays the best.
+def probabilities(features: Any, model: LabelModel) -> np.ndarray:
+    """The distribution nearest to each row of the `posterior`. The best class stays the best.
 
-    >>> to_distribution([[1.25, -0.25]]).tolist()
-    [[1.0, 0.0]]
+    >>> probabilities(np.array([[3.0]]), best_g([[-1.0], [1.0]], [0, 1])).round(4).tolist()
+    [[0.0, 1.0]]
     """
-    return jax.vmap(optax.projections.projection_simplex)(jnp.asarray(values))
+    # Optax's simplex projection would compile for every new number of rows, and in float32.
+    values = np.asarray(posterior(features, model))
+    excess = np.cumsum(np.sort(values)[:, ::-1], 1) - 1
+    level = np.max(excess / np.arange(1, values.shape[1] + 1), 1, keepdims=True)
+    return np.maximum(values - level, 0)
+
+
+def within_class_whitening(features: Any, labels: Any, amount: float) -> np.ndarray:
+    """A (k, k) map that evens out the variance within classes, wholly as `amount` nears 1.
+
+    After it, directions count by their correlation with the class, not by their size.
+    """
+    given, classes = _checked(features, labels)
+    x = given.astype(np.float64)
+    residuals = x - _class_means(x, classes)[classes]
+    variances, directions = np.linalg.eigh(residuals.T @ residuals)
+    relative = variances.clip(0) / max(variances.mean(), 1e-30)
+    return directions / np.sqrt(amount * relative + 1 - amount)

@@ -256,6 +256,22 @@ class SiameseRecipe(Recipe):
 
 
 @dataclass(frozen=True)
+class Evaluation(Settings):
+    """The sampled trials."""
+
+    ways: int | None = bounded(None, 2, 1000)
+    """Classes a trial; by default 20, or all of them where there are fewer."""
+    shots: int = bounded(1, 1)
+    """Support images a class."""
+    trials: int = bounded(10_000, 1, 200_000)
+    """Trials behind each figure."""
+    views: Literal[1, 8] | None = None
+    """Orientations of an image to embed; by default the model's own."""
+    seed: int = bounded(0, 0)
+    """Seed of the trials."""
+
+
+@dataclass(frozen=True)
 class RunOptions(Settings):
     """Where a run is kept and how it is watched. None of these changes its result."""
 
@@ -271,3 +287,38 @@ class RunOptions(Settings):
     """Also write metrics for TensorBoard."""
     stream: bool = False
     """Read a tfds source or a folder batch by batch; automatic past 1 GB of pixels."""
+
+
+@dataclass(frozen=True)
+class Cluster(Settings):
+    """Training across hosts. Nothing is contacted unless one of these is given."""
+
+    distributed: bool = False
+    """Find the other hosts from the environment of Slurm, Open MPI or a TPU pod."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, where no such environment names it."""
+    processes: int | None = bounded(None, 1)
+    """Number of processes, with --coordinator."""
+    process_id: int | None = bounded(None, 0)
+    """This one's number, from 0, with --coordinator."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len({value is None for value in (self.coordinator, self.processes, self.process_id)}) > 1:
+            raise FewshotError("--coordinator, --processes and --process-id go together.")
+
+
+@dataclass(frozen=True)
+class Answers(Settings):
+    """What `predict` says of each image."""
+
+    format: Literal["table", "json", "csv"] = "table"
+    """json is one object a line."""
+    false_accept_rate: float | None = bounded(None, 1e-6, 0.99)
+    """For a gallery: how often an image of no enrolled class may be called known; 0.05 by default."""
+    runners_up: int = bounded(2, 0)
+    """How many other classes to list."""
+    sheet: Path | None = None
+    """Also write an .html contact sheet of each image beside its nearest examples."""
+    model: Path | None = None
+    """Refuse a gallery that this model did not make."""

@@ -56,16 +56,17 @@ def require_known_version(version: int, path: Path) -> None:
         )
 
 
-def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any]) -> None:
-    """Write a safetensors file that `load` can check."""
+def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any]) -> str:
+    """Write a safetensors file that `load` can check. Returns its checksum."""
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    metadata = {
+    about = {
         "kind": kind,
         "format_version": str(FORMAT_VERSION),
         "header": json.dumps(header),
         "sha256": digest(header, tensors),
     }
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    write_atomically(path, safetensors.numpy.save(tensors, about))
+    return about["sha256"]
 
 
 def _damaged(path: Path, kind: str, cause: object) -> FewshotError:
@@ -75,13 +76,13 @@ def _damaged(path: Path, kind: str, cause: object) -> FewshotError:
     )
 
 
-def kind_of(path: Path) -> str | None:
-    """What a file says that it holds; None where it says nothing readable."""
+def metadata(path: Path) -> dict[str, str]:
+    """What a file says of itself, unchecked; nothing where that cannot be read."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return (file.metadata() or {}).get("kind")
+            return file.metadata() or {}
     except (safetensors.SafetensorError, OSError):
-        return None
+        return {}
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
@@ -90,11 +91,11 @@ def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
         raise FewshotError(f"There is no {kind} file at {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            require_known_version(int(metadata["format_version"]), path)
-            if metadata["kind"] != kind:
-                raise FewshotError(f"{path} is a {metadata['kind']}, not a {kind}.")
-            header, checksum = json.loads(metadata["header"]), metadata["sha256"]
+            about = file.metadata() or {}
+            require_known_version(int(about["format_version"]), path)
+            if about["kind"] != kind:
+                raise FewshotError(f"{path} is a {about['kind']}, not a {kind}.")
+            header, checksum = json.loads(about["header"]), about["sha256"]
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
     except FewshotError:
         raise

@@ -33,7 +33,8 @@ def convolve(
     images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool, dtype: DTypeLike
 ) -> Array:
     """Convolve, then max-pool 2x2 if `pool`, by the fastest method for this shape and platform."""
-    on_cpu = jax.default_backend() == "cpu"
+    # An exported model's batch size is a symbol, which nothing can be planned for.
+    on_cpu = jax.default_backend() == "cpu" and isinstance(images.shape[2], int)
     if on_cpu and images.shape[-1] <= _MAX_UNFOLDED_CHANNELS:
         return unfolded(images, kernel, strides, padding, pool, dtype)
     plan = _plan(images.shape, kernel.shape, padding) if on_cpu and strides == (1, 1) else None

@@ -75,7 +75,7 @@ class Encoder(nn.Module):
                 name=f"conv{number}",
             )(x)
             x = activate(x, f"conv{number}")
-        x = materialize(x).transpose(2, 0, 1, 3).reshape(len(images), -1)
+        x = materialize(x).transpose(2, 0, 1, 3).reshape(images.shape[0], -1)
         x = dropout(materialize(x), spec.dropout, rows)
         if spec.hidden:
             dense = FastDense(spec.hidden, not spec.batch_norm, dtype, inner_init, name="hidden")

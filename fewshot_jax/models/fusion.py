@@ -11,7 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 
 def _fence(x: Array) -> Array:
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or not isinstance(x.size, int):
         return x
     # JAX 0.10 drops barriers before it fuses; a call that may not be inlined stays.
     with set_xla_metadata(inlineable="false"):

@@ -1,0 +1,61 @@
+"""The `fewshot` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from fewshot_jax import terminal
+from fewshot_jax.errors import FewshotError
+
+COMMANDS = {
+    "demo": "do both jobs on small bundled data, with no download",
+    "train-mcr": "train an H-score classifier beside its log-loss baseline",
+    "train-siamese": "train a one-shot encoder",
+    "eval-oneshot": "measure a one-shot encoder",
+    "enroll": "add a folder of examples to a gallery",
+    "predict": "name images, with a gallery or a classifier",
+    "list": "show a gallery's classes",
+    "remove": "remove classes from a gallery",
+    "calibrate": "fit a gallery's confidence and threshold to a folder of your own",
+    "export": "write a model's encoder as a jax.export file",
+}
+
+
+def _command(arguments: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(
+        prog="fewshot",
+        description="Learn from few examples in JAX.",
+        epilog="`fewshot COMMAND --help` lists a command's flags.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.parse_args(arguments[:1] or ["--help"]).command
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status. Problems that a user can mend are printed."""
+    command = _command(arguments)
+    from fewshot_jax.cli import commands
+
+    try:
+        return commands.HANDLERS[command](list(arguments[1:])) or 0
+    except FewshotError as error:
+        terminal.note(f"Error: {error}")
+    except BrokenPipeError:  # As with `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        terminal.note(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+    except KeyboardInterrupt as stop:
+        terminal.note(str(stop) or "Stopped.")
+        return 128 + getattr(stop, "signal_number", signal.SIGINT)
+    return 1
+
+
+def main() -> None:
+    from fewshot_jax.cli import process
+
+    process.configure()
+    process.leave(run(sys.argv[1:]))

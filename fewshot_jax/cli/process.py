@@ -1,0 +1,71 @@
+"""Process-wide settings. They are the command line's business: importing the library sets none."""
+
+import ctypes
+import io
+import logging
+import os
+import platform
+import sys
+import warnings
+from typing import NoReturn
+
+import platformdirs
+
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.settings import Cluster
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HEARTBEAT_SECONDS = 30
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from mapping a step's temporaries afresh each time, a page fault a page."""
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def configure() -> None:
+    keep_freed_memory()
+    cache = platformdirs.user_cache_path("fewshot-jax") / "compiled"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # An unusable entry of that cache only costs a compilation.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    for name in ("absl", "jax._src.xla_bridge"):
+        logging.getLogger(name).disabled = True
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def join(cluster: Cluster) -> None:
+    """Connect to the other hosts, if asked to."""
+    if cluster == Cluster():
+        return
+    import jax
+
+    address = cluster.coordinator
+    local = address and address.rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
+    try:
+        jax.distributed.initialize(
+            address,
+            cluster.processes,
+            cluster.process_id,
+            cluster_detection_method="deactivate" if address else None,
+            coordinator_bind_address=address if local else None,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise FewshotError(
+            f"Cannot join a cluster ({error}). Where no Slurm, Open MPI or TPU environment "
+            "describes one, give --coordinator, --processes and --process-id."
+        ) from error
+
+
+def leave(status: int) -> NoReturn:
+    if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        # An orderly exit would wait for hosts that are waiting for this one.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

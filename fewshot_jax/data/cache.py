@@ -1,0 +1,38 @@
+"""Preprocessed copies of the built-in data sets, so that later runs start at once."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from fewshot_jax import storage
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.settings import Preprocessing
+
+# Raise this when preprocessing changes.
+_REVISION = 1
+
+
+def data_folder() -> Path:
+    """tfds's own folder, found without the second that importing it takes."""
+    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+
+
+def cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]) -> Dataset:
+    style = "-".join(map(str, preprocessing.flat().values()))
+    path = data_folder() / "fewshot_arrays" / f"{name}-{style}-r{_REVISION}.safetensors"
+    if path.exists():
+        try:
+            header, arrays = storage.load(path, "data cache")
+            alphabets = header["alphabets"] and tuple(header["alphabets"])
+            return Dataset(class_names=tuple(header["class_names"]), alphabets=alphabets, **arrays)
+        except FewshotError:
+            print(f"The data cache {path} cannot be read; building it again.", file=sys.stderr)
+    data = build()
+    columns = {"images": data.images, "labels": data.labels, "drawers": data.drawers}
+    names = {"class_names": data.class_names, "alphabets": data.alphabets}
+    with contextlib.suppress(PermissionError):  # A shared, read-only data folder still works.
+        storage.save(path, "data cache", names, {k: v for k, v in columns.items() if v is not None})
+    return data

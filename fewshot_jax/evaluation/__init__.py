@@ -1,0 +1,1 @@
+"""Trials, baselines, calibration and metrics."""

@@ -1,0 +1,1 @@
+"""What each command does, as functions that notebooks and experiments call too."""

@@ -1,0 +1,152 @@
+"""`eval-oneshot`: every trial protocol for one model, with each image embedded once."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewshot_jax import terminal
+from fewshot_jax.data import splits
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.sources import Source
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.evaluation.baselines import pixel_distance
+from fewshot_jax.jobs import common
+from fewshot_jax.model import OneShotModel
+from fewshot_jax.reporting import sections, tables
+from fewshot_jax.reporting.page import Section
+from fewshot_jax.runs import open_run
+from fewshot_jax.settings import Evaluation, Preprocessing, RunOptions
+
+_STANDARD_WAYS = (2, 5, 6, 10, 15, 16, 20)
+_MAX_IMAGES = 20_000
+_PROGRESS_IMAGES = 1024
+
+
+class _Embedded(NamedTuple):
+    """The same rows twice: as raw pixels, for the baseline and the pictures, and as embeddings."""
+
+    raw: Dataset
+    embeddings: np.ndarray
+
+    def only(self, classes: np.ndarray) -> "_Embedded":
+        return _Embedded(self.raw.only(classes), self.embeddings[classes[self.raw.labels]])
+
+    def both(self, model: OneShotModel, episodes: trials.Episodes) -> dict[str, Any]:
+        pixels = np.asarray(self.raw.images).reshape(len(self.raw), -1)
+        return {
+            "model": trials.play(model.compare, self.embeddings, episodes).summary,
+            "pixels": trials.play(pixel_distance, pixels, episodes).summary,
+        }
+
+
+def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
+    """The images for the model, the same ones raw, and a sentence on which they are."""
+    raw_style = Preprocessing(min(max(source.side, 4), 105), source.channels)
+    prepared, raw = (source.load(split, style, stream=True) for style in (model.preprocessing, raw_style))
+    wanted, text = raw.counts > 0, ""
+    seen = np.isin(raw.class_names, model.class_names)
+    if seen.any() and np.count_nonzero(wanted & ~seen) >= 2:
+        wanted, text = wanted & ~seen, f"; {seen.sum()} classes that the model trained on are left out"
+    elif seen.any():
+        text = f"; the model trained on {seen.sum()} classes of these names, so this is no one-shot test"
+    if np.count_nonzero(wanted) < 2:
+        raise FewshotError(f"{source.name} has one class; trials need at least 2.")
+    prepared, raw = (splits.at_most(data.only(wanted), _MAX_IMAGES) for data in (prepared, raw))
+    return prepared, raw, f"{len(raw):,} images of {len(raw.class_names)} classes{text}"
+
+
+def _embed(model: OneShotModel, prepared: Dataset, raw: Dataset) -> _Embedded:
+    embeddings = np.empty((len(raw), model.views * model.architecture.features), np.float32)
+    with terminal.progress("embedding", len(raw)) as show:
+        for start in range(0, len(raw), _PROGRESS_IMAGES):
+            part = slice(start, min(start + _PROGRESS_IMAGES, len(raw)))
+            embeddings[part] = model.embed_prepared(prepared.images[part])
+            show(part.stop, "")
+    return _Embedded(raw.in_memory(), embeddings)
+
+
+def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
+    assert model.calibration is not None
+    results: dict[str, Any] = {"verification": {}, "open_set": {}}
+    for protocol in trials.protocols(part.raw):
+        given = (model.compare, part.embeddings, part.raw, model.calibration, protocol)
+        within = protocol == "within-alphabet"
+        available = trials.most_ways(part.raw) if within else len(part.raw.class_names)
+        enrolled = min(ways, available // 2)
+        results["verification"][protocol] = open_set.verification(*given, spec.trials, spec.seed)
+        results["open_set"][protocol] = open_set.recognition(*given, enrolled, spec.trials, spec.seed)
+    return results
+
+
+def evaluate_oneshot(
+    model: OneShotModel, source: Source, spec: Evaluation, options: RunOptions
+) -> dict[str, Any]:
+    """Run every protocol that the data allows, and fill the run's folder. Returns the results."""
+    if spec.views and spec.views != model.views:
+        if model.head != "cosine":
+            raise FewshotError(f"--views needs a cosine head, and {model.name} has {model.head}.")
+        model = replace(model, views=spec.views)
+    split = next(name for name in ("evaluation", "test", "train") if name in source.splits)
+    prepared, raw, description = _load(model, source, split)
+    runs = _load(model, source, "runs")[:2] if source.is_omniglot else None
+    ways = spec.ways or min(_STANDARD_WAYS[-1], trials.most_ways(raw))
+
+    def draw(data: Dataset, ways: int) -> dict[str, trials.Episodes]:
+        return {
+            protocol: trials.draw(data, protocol, ways, spec.shots, spec.trials, spec.seed)
+            for protocol in trials.protocols(data)
+        }
+
+    standard = (n for n in _STANDARD_WAYS if n <= trials.most_ways(raw))
+    by_ways = {n: draw(raw, n) for n in sorted({*standard, ways})}
+    config = {"command": "eval-oneshot", "dataset": source.name, "model": model.name, **spec.flat()}
+    with open_run(config, options) as run:
+        terminal.note(f"{source.name}: {description}.")
+        whole = _embed(model, prepared, raw)
+        parts, open_set_split = {"all": whole}, "all"
+        if source.is_omniglot:
+            parts = {name: whole.only(mask) for name, mask in splits.omniglot_splits(raw).items()}
+            open_set_split = "eval10"
+        outcomes = {
+            name: {
+                protocol: trials.play(model.compare, part.embeddings, episodes)
+                for protocol, episodes in draw(part.raw, ways).items()
+            }
+            for name, part in parts.items()
+        }
+        results: dict[str, Any] = {
+            "dataset": source.name,
+            "data": f"{description}. Model: {model.name}",
+            "ways": ways,
+            "shots": spec.shots,
+            "views": model.views,
+            "splits": {
+                name: {protocol: outcome.summary for protocol, outcome in cells.items()}
+                for name, cells in outcomes.items()
+            },
+            "by_ways": {
+                str(n): {protocol: whole.both(model, episodes) for protocol, episodes in cells.items()}
+                for n, cells in by_ways.items()
+            },
+            "open_set_split": open_set_split,
+            **_unknowns(model, parts[open_set_split], spec, ways),
+        }
+        shown = {name: (parts[open_set_split].raw, each) for name, each in outcomes[open_set_split].items()}
+        if runs:
+            fixed = _embed(model, *runs)
+            episodes = trials.official(fixed.raw)
+            results["official"] = fixed.both(model, episodes)
+            shown["official runs"] = fixed.raw, trials.play(model.compare, fixed.embeddings, episodes)
+
+        def report() -> list[Section]:
+            name, (data, hardest) = next(iter(shown.items()))
+            return [
+                *tables.oneshot_tables(results),
+                *sections.oneshot_plots(results),
+                *(sections.trial(name, data, *outcome) for name, (data, outcome) in shown.items()),
+                *sections.oneshot_mistakes(f"{name}, {open_set_split}", data, *hardest),
+            ]
+
+        return common.finish(run, config, results, report)

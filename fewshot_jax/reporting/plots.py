@@ -1,0 +1,79 @@
+"""Line plots in one style, with colours and markers that survive colour blindness and print."""
+
+import io
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "os^Dv<>PX*"
+_DASHES = ("-", "--", "-.", ":")
+_MAX_MARKED_POINTS = 15
+
+
+class Line(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    interval: Sequence[float] | None = None
+
+
+class Panel(NamedTuple):
+    x_label: str
+    y_label: str
+    lines: Mapping[str, Line]
+    log_x: bool = False
+
+
+def new_figure(panels: int, height: float = 3.2) -> tuple[Any, list[Any]]:
+    from matplotlib.figure import Figure
+
+    columns = panels if panels <= 3 else -(-panels // 2)
+    rows = -(-panels // columns)
+    figure = Figure(figsize=(4.4 * columns, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(panels)]
+
+
+def png(figure: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=120)
+    return buffer.getvalue()
+
+
+def line_plot(panels: Sequence[Panel]) -> bytes:
+    figure, all_axes = new_figure(len(panels))
+    for axes, panel in zip(all_axes, panels, strict=True):
+        styles = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS), itertools.cycle(_DASHES))
+        for (name, line), (colour, marker, dash) in zip(panel.lines.items(), styles, strict=False):
+            mark = marker if len(line.x) <= _MAX_MARKED_POINTS else ""
+            axes.plot(line.x, line.y, color=colour, marker=mark, ms=4, ls=dash, label=name)
+            if line.interval is not None:
+                low, high = np.subtract(line.y, line.interval), np.add(line.y, line.interval)
+                axes.fill_between(line.x, low, high, color=colour, alpha=0.18, lw=0)
+        axes.set(xlabel=panel.x_label, ylabel=panel.y_label, xscale="log" if panel.log_x else "linear")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        if any(panel.lines):
+            axes.legend(frameon=False, fontsize="small")
+    return png(figure)
+
+
+def curve(metrics: Sequence[Mapping[str, Any]], name: str, factor: float = 1) -> Line:
+    """One logged value against the step."""
+    logged = [line for line in metrics if name in line]
+    return Line([line["step"] for line in logged], [factor * line[name] for line in logged])
+
+
+def ways_panels(by_ways: Mapping[str, Any]) -> list[Panel]:
+    """Accuracy against the number of classes, a panel a protocol."""
+
+    def line(protocol: str, who: str) -> Line:
+        cells = [row[protocol][who] for row in by_ways.values()]
+        means, intervals = ([100 * cell[key] for cell in cells] for key in ("mean", "interval"))
+        return Line([int(ways) for ways in by_ways], means, intervals)
+
+    return [
+        Panel("classes a trial", f"{protocol} accuracy, %", {who: line(protocol, who) for who in cell})
+        for protocol, cell in next(iter(by_ways.values())).items()
+    ]
