@@ -9,7 +9,9 @@ from fewshot_jax.errors import FewshotError
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
 
 
-def log_probabilities(scores: np.ndarray, slope: float, unknown: float, growth: float) -> np.ndarray:
+def log_probabilities(
+    scores: np.ndarray, slope: float, unknown: float, growth: float
+) -> np.ndarray:
     """A softmax over (..., classes) scores and one last entry that means "none of them"."""
     none = np.full((*scores.shape[:-1], 1), unknown + growth * np.log(scores.shape[-1]))
     logits = np.concatenate([slope * scores.astype(np.float64), none], -1)

@@ -40,7 +40,10 @@ def _ascend(params: Any, state: Any, x: Any, labels: Any, rate: float) -> tuple[
 
 
 class MCRClassifier(
-    base.ClassNamePrefixFeaturesOutMixin, base.ClassifierMixin, base.TransformerMixin, base.BaseEstimator
+    base.ClassNamePrefixFeaturesOutMixin,
+    base.ClassifierMixin,
+    base.TransformerMixin,
+    base.BaseEstimator,
 ):
     """Maximal correlation regression (Xu and Huang, 2020) on any feature matrix.
 

@@ -59,7 +59,9 @@ class Gallery:
         """Add a class, or more examples of one. An example that it has already is not repeated."""
         items = image_io.as_sequence(images)
         if not isinstance(label, str) or not label or not len(items):
-            raise FewshotError(f"A class needs a name and an image; got {label!r} and {len(items)}.")
+            raise FewshotError(
+                f"A class needs a name and an image; got {label!r} and {len(items)}."
+            )
         return self._add([image_io.normal_name(label)] * len(items), items)
 
     def add_folder(self, folder: PathLike) -> Self:
@@ -95,7 +97,7 @@ class Gallery:
         return self._keep([row for row, label in enumerate(self.labels) if label not in unwanted])
 
     def calibrate(self, folder: PathLike) -> Self:
-        """Fit the confidence and the `known` threshold anew, on a labelled folder like your data."""
+        """Fit the confidence and the `known` threshold to a labelled folder like your data."""
         files, labels = zip(*image_io.labelled_files(Path(folder)), strict=True)
         embeddings, prepared = self._embed_all(files)
         data = Dataset.named(prepared, labels)
@@ -111,12 +113,18 @@ class Gallery:
         return self
 
     def predict(
-        self, images: Any, *, false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE, runners_up: int = 2
+        self,
+        images: Any,
+        *,
+        false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE,
+        runners_up: int = 2,
     ) -> list[Prediction]:
         """Name each image. `false_accept_rate` is how often one of no class may be called known."""
         return self.match(self.model.embed(images), false_accept_rate, runners_up)
 
-    def match(self, embeddings: np.ndarray, false_accept_rate: float, runners_up: int) -> list[Prediction]:
+    def match(
+        self, embeddings: np.ndarray, false_accept_rate: float, runners_up: int
+    ) -> list[Prediction]:
         """`predict` from embeddings. A class scores as its nearest example does."""
         if not self.labels:
             raise FewshotError("The gallery is empty: enrol some classes first.")
@@ -132,13 +140,16 @@ class Gallery:
             scores = np.maximum.reduceat(by_example, bounds[:-1], axis=1)
             probabilities = calibration.probabilities(scores)
             for row, order in enumerate(ranked(scores, 1 + runners_up)):
-                nearest = [int(bounds[c] + by_example[row, bounds[c] : bounds[c + 1]].argmax()) for c in order]
+                nearest = [
+                    int(bounds[c] + by_example[row, bounds[c] : bounds[c + 1]].argmax())
+                    for c in order
+                ]
                 known = scores[row, order[0]] > threshold
                 answers.append(prediction(names, order, probabilities[row], known, nearest))
         return answers
 
     def save(self, path: PathLike) -> None:
-        """Write the gallery, unless that would undo a change made to the file since it was loaded."""
+        """Write the gallery, unless that would undo a change to the file since it was loaded."""
         path = Path(path).resolve()
         model_header, model_arrays = self.model.to_parts()
         header = {"labels": self.labels, "model": model_header, "model_name": self.model_name}
@@ -149,7 +160,9 @@ class Gallery:
                 if found.get("kind") != "gallery":
                     raise FewshotError(f"{path} exists and is not a gallery. Choose another name.")
                 if self._seen.get(path, found["sha256"]) != found["sha256"]:
-                    raise FewshotError(f"{path} has changed since it was loaded: use Gallery.updating.")
+                    raise FewshotError(
+                        f"{path} has changed since it was loaded: use Gallery.updating."
+                    )
             examples = {"embeddings": self.embeddings, "images": self.images}
             self._seen[path] = storage.save(path, "gallery", header, arrays | examples)
 
@@ -167,7 +180,8 @@ class Gallery:
         if model is not None and asked.fingerprint != gallery.model.fingerprint:
             raise FewshotError(
                 f"{path} was made with {gallery.model_name} ({gallery.model.fingerprint[:8]}), not "
-                f"{asked.name} ({asked.fingerprint[:8]}). Leave the model out, or start a new gallery."
+                f"{asked.name} ({asked.fingerprint[:8]}). Leave the model out, or start a "
+                "new gallery."
             )
         return gallery
 

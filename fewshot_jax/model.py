@@ -66,11 +66,12 @@ class Model:
         items = image_io.as_sequence(images)
         numbers = range(len(items))
         return self._embed(
-            lambda part: image_io.prepare(items[part], self.preprocessing, numbers[part]), len(items)
+            lambda part: image_io.prepare(items[part], self.preprocessing, numbers[part]),
+            len(items),
         )
 
     def embed_readable(self, images: Any) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
-        """Embeddings, prepared images, and the cause for each unusable image, whose rows are void."""
+        """Embeddings, prepared images, and the cause for each unusable image, by its void row."""
         items, style = image_io.as_sequence(images), self.preprocessing
         prepared = np.zeros((len(items), style.size, style.size, style.channels), np.uint8)
         problems = {}
@@ -133,7 +134,7 @@ class OneShotModel(Model):
     calibration: Calibration | None = None
 
     def compare(self, queries: np.ndarray, support: np.ndarray) -> np.ndarray:
-        """Scores (episodes, n, m) between embeddings (episodes, n, width) and (episodes, m, width)."""
+        """Scores (e, n, m) between embeddings (e, n, width) and (e, m, width), for e episodes."""
         if self.head == "cosine":  # The embeddings have unit length already.
             return queries @ support.mT
         return np.asarray(inference.compare_episodes(self.head, self.head_arrays, queries, support))
@@ -173,7 +174,7 @@ class Classifier(Model):
 
 
 def load_model(path: str | os.PathLike[str] | None = None) -> Any:
-    """A `OneShotModel` or `Classifier` from a file or a run's folder; by default the shipped one."""
+    """A `OneShotModel` or `Classifier` from a file or run folder; by default the shipped one."""
     file = SHIPPED if path is None else Path(path)
     file = (file / FILE_NAME if file.is_dir() else file).resolve()
     return from_parts(*storage.load(file, "model"), file)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from fewshot_jax.errors import FewshotError
+
 
 def step_decay(initial: float = 1e-3, rate: float = 0.99, every: int = 5000) -> optax.Schedule:
     """A learning rate that is multiplied by `rate` every `every` steps.
@@ -61,7 +63,7 @@ def per_layer(
     def labels(params: Any) -> Any:
         labelled = jax.tree.map_with_path(label, params)
         if unknown := set(layers) - set(jax.tree.leaves(labelled)):
-            raise ValueError(f"`layers` names {sorted(unknown)}, which the parameters do not have")
+            raise FewshotError(f"The parameters have no layer named {min(unknown)!r}.")
         return labelled
 
     return optax.partition({**layers, "": default}, labels)

@@ -1,6 +1,6 @@
 """The named recipes, and how they adapt to data other than MNIST and Omniglot."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewshot_jax.settings import (
     Architecture,
@@ -22,7 +22,7 @@ _MCR_FAST = MCRRecipe(
     Architecture(("24x5p", "48x3p", "64x3"), 16, 128, "valid", initializer="small-output"),
     Preprocessing(28, 1, "digits"),
     Augmentation(rotation=8, shear=0.05, zoom=0.08, shift=0.05),
-    Optimization("muon", 6e-3, weight_decay=0.05),
+    Optimization("muon", 1e-2, weight_decay=0.05),
     epochs=3,
 )
 MCR = {
@@ -41,8 +41,10 @@ MCR = {
 _SIAMESE_FAST = SiameseRecipe(
     Architecture(("32x5p", "64x3p", "96x3", "128x3p", "128x3"), 192, output="norm"),
     Preprocessing(32, 1, "strokes"),
-    Augmentation(rotation=12, shear=0.15, zoom=0.15, shift=0.05, elastic=0.06),
-    Optimization("muon", 4e-3, weight_decay=0.05),
+    Augmentation(rotation=8, shear=0.1, zoom=0.1, shift=0.05, elastic=0.03),
+    Optimization("muon", 7e-3, weight_decay=0.2),
+    loss="supcon",
+    alphabets=4,
     orientations=8,
     views=8,
     whiten=0.9,
@@ -81,15 +83,15 @@ _MAX_PHOTO_SIDE = 48
 _MIN_STEPS = 400
 
 
-def _for_photos(recipe: AnyRecipe, source: "Source") -> AnyRecipe:
-    """Nothing that suits only ink: no redrawing, no elastic jitter, no turned or mirrored classes."""
+def _for_photos(recipe: Recipe, source: "Source") -> Any:
+    """Nothing that suits only ink: no redrawing or elastic jitter, and no invented classes."""
     size = min(max(source.side, 16), _MAX_PHOTO_SIDE)
     recipe = recipe.but(
         preprocessing=Preprocessing(size, source.channels),
         augmentation=Augmentation(rotation=3, zoom=0.05, shift=0.05),
     )
     if isinstance(recipe, SiameseRecipe):
-        return recipe.but(orientations=1, views=1, alphabets=0)
+        return recipe.but(orientations=1, views=1, composites=0)
     assert isinstance(recipe, MCRRecipe)
     layers = ("32x3p", "64x3", "64x3p", "96x3p")
     return recipe.but(layers=layers, padding="same", epochs=2 * recipe.epochs)

@@ -14,6 +14,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.settings import RunOptions, flag
 
 _LOCK = ".lock"
+_NOT_FLAGS = {"command": "the command", "labels": "the checksum of the training labels"}
 
 
 class Run:
@@ -88,7 +89,7 @@ def _require_same_settings(path: Path, config: dict[str, Any]) -> None:
             "Choose another --out."
         ) from error
     differences = [
-        f"{name if name in ('command', 'labels') else flag(name)} was {earlier[name]}, and is {value}"
+        f"{_NOT_FLAGS.get(name, flag(name))} was {earlier[name]}, and is {value}"
         for name, value in json.loads(json.dumps(config)).items()
         if earlier.get(name, value) != value
     ]

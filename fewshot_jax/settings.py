@@ -99,7 +99,7 @@ class Architecture(Settings):
     """Dropout after the convolutions."""
     output: Literal["linear", "norm", "sigmoid"] = "linear"
     """What follows the last dense layer; norm is batch norm."""
-    initializer: Literal["glorot", "small-output", "koch"] = "glorot"
+    initializer: Literal["glorot", "small-output", "koch", "koch-gains"] = "glorot"
     """Initial weights."""
 
     def __post_init__(self) -> None:
@@ -235,6 +235,8 @@ class SiameseRecipe(Recipe):
     """Images of each class in a batch."""
     alphabets: int = bounded(0, 0)
     """Draw each batch from this many alphabets, for harder negatives; 0 for all."""
+    composites: int = bounded(0, 0, 32)
+    """For ink: extra classes for each class, made by joining part of it to part of another."""
     orientations: Literal[1, 8] = 1
     """8 makes each rotation and mirror image of a class a class of its own."""
     views: Literal[1, 8] = 1
@@ -304,7 +306,10 @@ class Cluster(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len({value is None for value in (self.coordinator, self.processes, self.process_id)}) > 1:
+        if (
+            len({value is None for value in (self.coordinator, self.processes, self.process_id)})
+            > 1
+        ):
             raise FewshotError("--coordinator, --processes and --process-id go together.")
 
 
@@ -315,7 +320,7 @@ class Answers(Settings):
     format: Literal["table", "json", "csv"] = "table"
     """json is one object a line."""
     false_accept_rate: float | None = bounded(None, 1e-6, 0.99)
-    """For a gallery: how often an image of no enrolled class may be called known; 0.05 by default."""
+    """For a gallery: how often an unenrolled image may be called known; 0.05 by default."""
     runners_up: int = bounded(2, 0)
     """How many other classes to list."""
     sheet: Path | None = None

@@ -44,7 +44,7 @@ def digest(header: Any, arrays: Mapping[str, np.ndarray]) -> str:
     total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         total.update(f"{name}{array.dtype}{array.shape}".encode())
-        total.update(array.ravel())
+        total.update(array.ravel().data)
     return total.hexdigest()
 
 

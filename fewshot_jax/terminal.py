@@ -26,7 +26,7 @@ def note(message: object) -> None:
 
 @contextlib.contextmanager
 def progress(label: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, detail)`: a bar on a terminal, and a line every few seconds elsewhere."""
+    """Yields `update(done, detail)`: a bar on a terminal, and plain lines elsewhere."""
     if sys.stderr.isatty():
         from rich import console
         from rich import progress as bars
@@ -38,7 +38,9 @@ def progress(label: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
             bars.TimeRemainingColumn(elapsed_when_finished=True),
             bars.TextColumn("{task.description}"),
         )
-        with bars.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=4) as bar:
+        with bars.Progress(
+            *columns, console=console.Console(stderr=True), refresh_per_second=4
+        ) as bar:
             task = bar.add_task("", total=total, completed=start)
             yield lambda done, detail: bar.update(task, completed=done, description=detail)
         return

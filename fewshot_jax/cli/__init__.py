@@ -47,7 +47,9 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:  # As with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        terminal.note(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        terminal.note(
+            f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+        )
     except KeyboardInterrupt as stop:
         terminal.note(str(stop) or "Stopped.")
         return 128 + getattr(stop, "signal_number", signal.SIGINT)

@@ -31,11 +31,13 @@ def _show(results: Any, build: Callable[[Any], list[tables.Table]]) -> None:
 def _training(
     kind: Any, command: str, named: Mapping[str, Any], dataset: str, arguments: list[str]
 ) -> tuple[Any, Any, RunOptions]:
-    """The recipe, data and options. The recipe and the data set the defaults; flags override them."""
+    """The recipe, data and options. Flags override the defaults that recipe and data set."""
     early = argparse.ArgumentParser(f"fewshot {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--recipe", choices=named, default="fast")
     name = early.parse_known_args(arguments)[0].recipe
-    default = kind(recipe=name, training=named[name], dataset=dataset, run=RunOptions(), cluster=Cluster())
+    default = kind(
+        recipe=name, training=named[name], dataset=dataset, run=RunOptions(), cluster=Cluster()
+    )
     given = _parse(kind, command, arguments, default=default)
     process.join(given.cluster)
 

@@ -34,26 +34,64 @@ _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"
 _OMNIGLOT = "https://github.com/brendenlake/omniglot/raw/master/python"
 MNIST = {
     "train": (
-        Archive(f"{_MNIST}/train-images-idx3-ubyte.gz", "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609", 60_000),
-        Archive(f"{_MNIST}/train-labels-idx1-ubyte.gz", "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c", 60_000),
+        Archive(
+            f"{_MNIST}/train-images-idx3-ubyte.gz",
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            60_000,
+        ),
+        Archive(
+            f"{_MNIST}/train-labels-idx1-ubyte.gz",
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            60_000,
+        ),
     ),
     "test": (
-        Archive(f"{_MNIST}/t10k-images-idx3-ubyte.gz", "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6", 10_000),
-        Archive(f"{_MNIST}/t10k-labels-idx1-ubyte.gz", "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6", 10_000),
+        Archive(
+            f"{_MNIST}/t10k-images-idx3-ubyte.gz",
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            10_000,
+        ),
+        Archive(
+            f"{_MNIST}/t10k-labels-idx1-ubyte.gz",
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+            10_000,
+        ),
     ),
 }
 OMNIGLOT = {
-    "background": Archive(f"{_OMNIGLOT}/images_background.zip", "ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640", 19_280),
-    "evaluation": Archive(f"{_OMNIGLOT}/images_evaluation.zip", "1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee", 13_180),
-    "small1": Archive(f"{_OMNIGLOT}/images_background_small1.zip", "f38eb80f801274ac2b4dff5b24289016bfaba4a7d5bb50deebf27104ad6cb8a4", 2_720),
-    "small2": Archive(f"{_OMNIGLOT}/images_background_small2.zip", "3ccaa407515a8778e5d0861875af38b17e418f301ad5bb3b5a6b65d901a41c7f", 3_120),
-    "runs": Archive(f"{_OMNIGLOT}/one-shot-classification/all_runs.zip", "437c1eeab0af8484112e1b4cc0f3d541ec727f7c47b9b202da738af9dfd6c325", 800),
+    "background": Archive(
+        f"{_OMNIGLOT}/images_background.zip",
+        "ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640",
+        19_280,
+    ),
+    "evaluation": Archive(
+        f"{_OMNIGLOT}/images_evaluation.zip",
+        "1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee",
+        13_180,
+    ),
+    "small1": Archive(
+        f"{_OMNIGLOT}/images_background_small1.zip",
+        "f38eb80f801274ac2b4dff5b24289016bfaba4a7d5bb50deebf27104ad6cb8a4",
+        2_720,
+    ),
+    "small2": Archive(
+        f"{_OMNIGLOT}/images_background_small2.zip",
+        "3ccaa407515a8778e5d0861875af38b17e418f301ad5bb3b5a6b65d901a41c7f",
+        3_120,
+    ),
+    "runs": Archive(
+        f"{_OMNIGLOT}/one-shot-classification/all_runs.zip",
+        "437c1eeab0af8484112e1b4cc0f3d541ec727f7c47b9b202da738af9dfd6c325",
+        800,
+    ),
 }
 
 
 def _where_to_put(archive: Archive) -> str:
     mnist = [each for pair in MNIST.values() for each in pair]
-    omniglot = dict.fromkeys([archive, *(OMNIGLOT[k] for k in ("background", "evaluation", "runs"))])
+    omniglot = dict.fromkeys(
+        [archive, *(OMNIGLOT[k] for k in ("background", "evaluation", "runs"))]
+    )
     urls = "".join(f"\n  {each.url}" for each in (mnist if archive in mnist else omniglot))
     return f"Put these files in a folder, and set FEWSHOT_ARCHIVES to that folder:{urls}"
 
@@ -107,7 +145,12 @@ def _drawing(content: bytes, alphabet: str, character: str, drawer: int) -> Exam
     image = np.asarray(Image.open(io.BytesIO(content)).convert("L"))
     if image.shape != (105, 105):
         raise ValueError(f"an image of {alphabet} has shape {image.shape}, not (105, 105)")
-    return {"image": image[..., None], "alphabet": alphabet, "character": character, "drawer": drawer}
+    return {
+        "image": image[..., None],
+        "alphabet": alphabet,
+        "character": character,
+        "drawer": drawer,
+    }
 
 
 def read_alphabets(path: Path) -> Iterator[Example]:

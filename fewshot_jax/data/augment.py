@@ -13,7 +13,9 @@ _ELASTIC_GRID = 4
 def all_orientations(images: Array) -> Array:
     """The eight rotations and mirror images of (n, side, side, c), as (n, 8, side, side, c)."""
     both = (images, images.swapaxes(1, 2))
-    return jnp.stack([x[:, ::down, ::right] for x in both for down in (1, -1) for right in (1, -1)], 1)
+    return jnp.stack(
+        [x[:, ::down, ::right] for x in both for down in (1, -1) for right in (1, -1)], 1
+    )
 
 
 def _resample(images: Array, ys: Array, xs: Array) -> Array:
@@ -49,7 +51,7 @@ def _affine(spec: Augmentation, draws: Array, side: int) -> tuple[Array, Array]:
 def augment(
     spec: Augmentation, images: Array, keys: Array, active: Array, orientations: Array | None
 ) -> Array:
-    """Jitter the `active` rows of uint8 (n, side, side, c) images, turn them, and scale to [0, 1]."""
+    """Jitter the `active` rows of uint8 (n, side, side, c), turn them, and scale to [0, 1]."""
     if spec == Augmentation() and orientations is None:
         return images / np.float32(255)
     side = images.shape[1]

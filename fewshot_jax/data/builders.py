@@ -62,7 +62,12 @@ class FewshotOmniglot(tfds.core.GeneratorBasedBuilder):
 
     def _info(self) -> Any:
         text = tfds.features.Text
-        features = {"image": _image(105), "alphabet": text(), "character": text(), "drawer": np.int64}
+        features = {
+            "image": _image(105),
+            "alphabet": text(),
+            "character": text(),
+            "drawer": np.int64,
+        }
         return tfds.core.DatasetInfo(
             builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
         )

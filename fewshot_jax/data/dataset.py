@@ -35,7 +35,7 @@ Images = np.ndarray | LazyImages
 
 @dataclass(frozen=True)
 class Dataset:
-    """uint8 images with a label each. Omniglot also has an alphabet a class and a drawer an image."""
+    """uint8 images with a label each. Omniglot adds an alphabet a class and a drawer an image."""
 
     images: Images
     labels: np.ndarray

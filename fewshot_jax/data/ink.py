@@ -11,6 +11,7 @@ from fewshot_jax.errors import FewshotError
 _WORKING_SIDE = 96
 _MIN_CONTRAST = 12  # grey levels
 _AROUND = np.array([[-1, -1, -1, 0, 0, 1, 1, 1], [-1, 0, 1, -1, 1, -1, 0, 1]])[..., None]
+_EVENING = 0.3
 _SOLID_WIDTH = 0.4  # of the drawing's extent: a "pen" this wide is a filled shape
 
 
@@ -71,7 +72,10 @@ def _stroke_mask(ink: np.ndarray) -> np.ndarray:
     if side < 2 * _WORKING_SIDE:
         return ink > 0.4
     # Any ink in a block keeps it, so that a hairline survives.
-    return np.asarray(Image.fromarray((ink > 0.4).astype(np.float32)).reduce(side // _WORKING_SIDE)) > 0
+    return (
+        np.asarray(Image.fromarray((ink > 0.4).astype(np.float32)).reduce(side // _WORKING_SIDE))
+        > 0
+    )
 
 
 def centre_lines(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,12 +93,16 @@ def centre_lines(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     neighbours = lines[rows + _AROUND[0], columns + _AROUND[1]]
     # Thinning eats into the ends of strokes, and leaves one faint point of a dot: give that back.
     ends = np.maximum(2 - neighbours.sum(0), 0)
-    lengths = np.minimum(np.hypot(*_AROUND).T @ neighbours / 2, 1.42)[0] + ends * max(mask.shape) / 36
+    lengths = (
+        np.minimum(np.hypot(*_AROUND).T @ neighbours / 2, 1.42)[0] + ends * max(mask.shape) / 36
+    )
     points = np.array([rows, columns], np.float32)
     return points - points.mean(1, keepdims=True), lengths.astype(np.float32)
 
 
-def _draw(points: np.ndarray, lengths: np.ndarray, zoom: np.ndarray, centre: float, size: int, pen: float) -> np.ndarray:
+def _draw(
+    points: np.ndarray, lengths: np.ndarray, zoom: np.ndarray, centre: float, size: int, pen: float
+) -> np.ndarray:
     """A Gaussian dab at each point; a straight line comes out with strength 1."""
     offsets = np.arange(size, dtype=np.float32) - (points * zoom + centre)[..., None]
     rows, columns = np.exp(np.maximum(offsets**2 / np.float32(-2 * pen**2), -20))
@@ -106,7 +114,7 @@ def as_strokes(grey: np.ndarray, size: int) -> np.ndarray:
     points, lengths = centre_lines(grey)
     variances = points.var(1, keepdims=True) + 1
     # Part of the way to equal spread on both axes: people vary in how tall they draw a character.
-    spread = variances.mean() ** 0.35 * variances**0.15
+    spread = variances.mean() ** (0.5 - _EVENING / 2) * variances ** (_EVENING / 2)
     zoom = np.minimum(0.2 * size / spread, 0.5 * size / (np.abs(points).max(1, keepdims=True) + 1))
     image = _draw(points, lengths, zoom, (size - 1) / 2, size, pen=0.022 * size)
     return (np.tanh(image) * 255).astype(np.uint8)
@@ -139,5 +147,5 @@ def is_line_drawing(grey: np.ndarray) -> bool:
         return False
     mask = _cropped(ink, 0.4) > 0.2
     edges = np.count_nonzero(np.diff(mask, axis=0)) + np.count_nonzero(np.diff(mask, axis=1))
-    pen = 2 * np.count_nonzero(mask) / max(edges, 1) / max(mask.shape)
+    pen = 2 * mask.sum() / max(int(edges), 1) / max(mask.shape)
     return bool(np.mean(ink > 0.1) < 0.25 and pen < 0.17)

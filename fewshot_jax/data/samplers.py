@@ -129,7 +129,7 @@ def pairs(
     orientations: int,
     seed: int,
 ) -> Sampler:
-    """Epochs over a fixed set of pairs, half of each batch of one class. Row i pairs with i + n/2."""
+    """Epochs over a fixed set of pairs, half of them of one class. Row i pairs with i + n/2."""
     if batch_size % 4:
         raise FewshotError(f"--batch-size {batch_size} must be a multiple of 4 for balanced pairs.")
     rng = np.random.default_rng([seed, 0])

@@ -50,7 +50,7 @@ def at_most(data: Dataset, count: int) -> Dataset:
 def by_image(source: Source, preprocessing: Preprocessing, holdout: int, stream: bool) -> Split:
     """For classifiers: the data set's own test split, or images held out from every class."""
     data = source.load("train", preprocessing, stream)
-    classes = np.count_nonzero(data.counts)
+    classes = int(np.count_nonzero(data.counts))
     if classes < 2:
         raise FewshotError(f"{source.name} has {classes} class; a classifier needs at least 2.")
     own = next((name for name in ("test", "validation") if name in source.splits), None)

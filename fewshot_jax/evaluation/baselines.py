@@ -11,7 +11,7 @@ def pixel_distance(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
 
 
 def modified_hausdorff(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
-    """Minus the distance of Dubuisson and Jain (1994) between centred dark pixels of square images."""
+    """Minus Dubuisson and Jain's distance between the centred dark pixels of square images."""
     from scipy.spatial.distance import cdist
 
     def points(flat: np.ndarray) -> np.ndarray:

@@ -70,7 +70,9 @@ def roc(positives: np.ndarray, negatives: np.ndarray) -> dict[str, Any]:
     from sklearn import metrics
 
     truth = np.repeat([True, False], [positives.size, negatives.size])
-    false, true, _ = metrics.roc_curve(truth, np.concatenate([positives.ravel(), negatives.ravel()]))
+    false, true, _ = metrics.roc_curve(
+        truth, np.concatenate([positives.ravel(), negatives.ravel()])
+    )
     grid = np.geomspace(1e-4, 1, 200)
     return {
         "auroc": float(metrics.auc(false, true)),

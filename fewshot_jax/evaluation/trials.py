@@ -46,7 +46,9 @@ def draw(
     count = max(-(-trials // ways), _MIN_EPISODES)
     shortest = data.counts.argmin()
     purpose = f"{shots} support and one query"
-    _require(data.counts[shortest], shots + 1, f"Class {data.class_names[shortest]}", "images", purpose)
+    _require(
+        data.counts[shortest], shots + 1, f"Class {data.class_names[shortest]}", "images", purpose
+    )
     pools = {"The data set": np.arange(len(data.class_names))}
     if protocol == "within-alphabet":
         pools = {f"Alphabet {name}": pool for name, pool in data.alphabet_classes.items()}

@@ -47,7 +47,7 @@ def _classifier(
             present, fitted = prior > 0, mcr.best_g(features, sample.labels, shrinkage=1e-3)
             head = mcr.LabelModel(fitted.mean, np.zeros_like(table), np.zeros_like(prior))
             head.g[present], head.prior[present] = fitted.g, fitted.prior
-        model = replace(model, head_arrays={k: np.float32(v) for k, v in head._asdict().items()})
+        model = replace(model, head_arrays={k: v.astype("f4") for k, v in head._asdict().items()})
     threshold = np.quantile(model.probabilities(features).max(1), _UNSURE_SHARE)
     return replace(model, known_threshold=min(float(threshold), 0.9))
 
@@ -62,7 +62,9 @@ def _predict(model: Classifier, data: Dataset) -> tuple[np.ndarray, trials.Accur
 def _load(recipe: MCRRecipe, source: Source, stream: bool) -> splits.Split:
     split = splits.by_image(source, recipe.preprocessing, recipe.holdout, stream)
     if split.role == "test" and (recipe.validate_every or recipe.keep_best):
-        raise FewshotError("Validation must not use the test set: add --holdout 10000, for example.")
+        raise FewshotError(
+            "Validation must not use the test set: add --holdout 10000, for example."
+        )
     if recipe.samples is None:
         return split
     train, classes = split.train, np.count_nonzero(split.train.counts)
@@ -80,14 +82,21 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
     tasks = {loss: classifier_task(recipe, loss, train) for loss in losses}
 
     def validate(loss: str, weights: Weights) -> dict[str, float]:
-        return {"validation": _predict(_classifier(recipe, loss, train, weights, {}), held_out)[1].mean}
+        return {
+            "validation": _predict(_classifier(recipe, loss, train, weights, {}), held_out)[1].mean
+        }
 
-    with common.training_run("train-mcr", tasks[losses[0]], source, split, options) as (run, config):
-        models = {}
+    with common.training_run("train-mcr", tasks[losses[0]], source, split, options) as (
+        run,
+        config,
+    ):
+        models: dict[str, Classifier] = {}
         for loss, task in tasks.items():
             file_name = f"{loss}.safetensors" if models else FILE_NAME
             build = partial(_classifier, recipe, loss, train)
-            models[loss] = common.train_or_reopen(task, run, loss, file_name, partial(validate, loss), build)
+            models[loss] = common.train_or_reopen(
+                task, run, loss, file_name, partial(validate, loss), build
+            )
         if run.folder is None:
             return None
 
@@ -102,12 +111,18 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
         probabilities, chance = {}, held_out.counts.max() / len(held_out)
         for loss, model in models.items():
             probabilities[loss], accuracy = _predict(model, held_out)
-            results["models"][loss] = {"accuracy": accuracy._asdict(), "seconds": model.training["seconds"]}
+            results["models"][loss] = {
+                "accuracy": accuracy._asdict(),
+                "seconds": model.training["seconds"],
+            }
             name = f"the {tables.LOSS_NAMES[loss]} model"
             results["warnings"] += common.collapse_warnings(name, accuracy._asdict(), chance)
 
         def report() -> list[Section]:
-            parts: list[Section] = [*tables.classifier_tables(results), sections.curves(run.metrics())]
+            parts: list[Section] = [
+                *tables.classifier_tables(results),
+                sections.curves(run.metrics()),
+            ]
             for loss, values in probabilities.items():
                 parts += sections.classifier_mistakes(tables.LOSS_NAMES[loss], held_out, values)
             return parts

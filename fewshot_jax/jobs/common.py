@@ -74,7 +74,9 @@ def train_or_reopen(
     if not finished:
         weights, seconds = loop.train(task, run, stage, validate, _pretrained(task.recipe))
         if path:
-            build(weights, {**task.recipe.flat(), "steps": task.steps, "seconds": seconds}).save(path)
+            build(weights, {**task.recipe.flat(), "steps": task.steps, "seconds": seconds}).save(
+                path
+            )
     return path and load_model(path)
 
 

@@ -44,13 +44,20 @@ class _Embedded(NamedTuple):
 def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
     """The images for the model, the same ones raw, and a sentence on which they are."""
     raw_style = Preprocessing(min(max(source.side, 4), 105), source.channels)
-    prepared, raw = (source.load(split, style, stream=True) for style in (model.preprocessing, raw_style))
+    prepared, raw = (
+        source.load(split, style, stream=True) for style in (model.preprocessing, raw_style)
+    )
     wanted, text = raw.counts > 0, ""
     seen = np.isin(raw.class_names, model.class_names)
     if seen.any() and np.count_nonzero(wanted & ~seen) >= 2:
-        wanted, text = wanted & ~seen, f"; {seen.sum()} classes that the model trained on are left out"
+        wanted, text = (
+            wanted & ~seen,
+            f"; {seen.sum()} classes that the model trained on are left out",
+        )
     elif seen.any():
-        text = f"; the model trained on {seen.sum()} classes of these names, so this is no one-shot test"
+        text = (
+            f"; not a one-shot test, if these are the {seen.sum()} classes that trained the model"
+        )
     if np.count_nonzero(wanted) < 2:
         raise FewshotError(f"{source.name} has one class; trials need at least 2.")
     prepared, raw = (splits.at_most(data.only(wanted), _MAX_IMAGES) for data in (prepared, raw))
@@ -76,7 +83,9 @@ def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int)
         available = trials.most_ways(part.raw) if within else len(part.raw.class_names)
         enrolled = min(ways, available // 2)
         results["verification"][protocol] = open_set.verification(*given, spec.trials, spec.seed)
-        results["open_set"][protocol] = open_set.recognition(*given, enrolled, spec.trials, spec.seed)
+        results["open_set"][protocol] = open_set.recognition(
+            *given, enrolled, spec.trials, spec.seed
+        )
     return results
 
 
@@ -127,18 +136,26 @@ def evaluate_oneshot(
                 for name, cells in outcomes.items()
             },
             "by_ways": {
-                str(n): {protocol: whole.both(model, episodes) for protocol, episodes in cells.items()}
+                str(n): {
+                    protocol: whole.both(model, episodes) for protocol, episodes in cells.items()
+                }
                 for n, cells in by_ways.items()
             },
             "open_set_split": open_set_split,
             **_unknowns(model, parts[open_set_split], spec, ways),
         }
-        shown = {name: (parts[open_set_split].raw, each) for name, each in outcomes[open_set_split].items()}
+        shown = {
+            name: (parts[open_set_split].raw, each)
+            for name, each in outcomes[open_set_split].items()
+        }
         if runs:
             fixed = _embed(model, *runs)
             episodes = trials.official(fixed.raw)
             results["official"] = fixed.both(model, episodes)
-            shown["official runs"] = fixed.raw, trials.play(model.compare, fixed.embeddings, episodes)
+            shown["official runs"] = (
+                fixed.raw,
+                trials.play(model.compare, fixed.embeddings, episodes),
+            )
 
         def report() -> list[Section]:
             name, (data, hardest) = next(iter(shown.items()))

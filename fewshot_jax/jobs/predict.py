@@ -1,6 +1,6 @@
 """`predict`: answers for any number of files, a chunk at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,11 +31,15 @@ def _open(path: Path, options: Answers) -> Gallery | Classifier:
             f"fewshot enroll FOLDER --model {path} --out GALLERY"
         )
     if options.false_accept_rate is not None or options.model:
-        raise FewshotError(f"--false-accept-rate and --model are for galleries; {path} is a classifier.")
+        raise FewshotError(
+            f"--false-accept-rate and --model are for galleries; {path} is a classifier."
+        )
     return model
 
 
-def _tiles(path: str, image: np.ndarray, answer: Prediction, known: Gallery | Classifier) -> list[Tile]:
+def _tiles(
+    path: str, image: np.ndarray, answer: Prediction, known: Gallery | Classifier
+) -> list[Tile]:
     verdict = f"{answer.label} ({answer.confidence:.0%})" + ("" if answer.known else ", unknown")
     tiles = [Tile(image, f"{Path(path).name}: {verdict}", "query")]
     if isinstance(known, Gallery):
@@ -64,7 +68,7 @@ def predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
             terminal.note(f"{given} holds no images.")
             failures += 1
         paths += found
-    writers = {
+    writers: dict[str, Callable[[], predictions.Writer]] = {
         "table": partial(predictions.table_writer, paths, names),
         "json": predictions.json_writer,
         "csv": predictions.csv_writer,
@@ -84,5 +88,7 @@ def predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     if options.sheet:
         note = f"{len(sheet):,} of {len(paths):,} images, as the model sees them."
         title = "Each image, then its nearest examples" if isinstance(known, Gallery) else "Answers"
-        write_page(options.sheet, f"Predictions from {source.name}", [note], [Pictures(title, sheet)])
+        write_page(
+            options.sheet, f"Predictions from {source.name}", [note], [Pictures(title, sheet)]
+        )
     return failures

@@ -42,12 +42,16 @@ def _play(
 ) -> dict[str, trials.Outcome]:
     ways = min(_WAYS, trials.most_ways(data))
     return {
-        protocol: trials.play(model.compare, embeddings, trials.draw(data, protocol, ways, 1, count, 0))
+        protocol: trials.play(
+            model.compare, embeddings, trials.draw(data, protocol, ways, 1, count, 0)
+        )
         for protocol in trials.protocols(data)
     }
 
 
-def train_siamese(recipe: SiameseRecipe, source: Source, options: RunOptions) -> dict[str, Any] | None:
+def train_siamese(
+    recipe: SiameseRecipe, source: Source, options: RunOptions
+) -> dict[str, Any] | None:
     """Train, calibrate, and fill the run's folder. Returns the results, on validation classes."""
     split = splits.by_class(source, recipe.preprocessing, options.stream)
     train, held_out = split.train, splits.at_most(split.held_out, splits.MAX_HELD_OUT)
@@ -85,7 +89,9 @@ def train_siamese(recipe: SiameseRecipe, source: Source, options: RunOptions) ->
         warnings = common.collapse_warnings("the encoder", hardest.summary, 1 / ways)
         last_loss = next((line["loss"] for line in reversed(run.metrics())), 0)
         if recipe.loss in ("pair", "all-pairs") and last_loss > 0.68:
-            warnings.append(f"Warning: the pair loss has collapsed: {last_loss:.3f}; guessing gives 0.693.")
+            warnings.append(
+                f"Warning: the pair loss has collapsed: {last_loss:.3f}; guessing gives 0.693."
+            )
         results = {
             "dataset": source.name,
             "data": split.description,
@@ -93,7 +99,9 @@ def train_siamese(recipe: SiameseRecipe, source: Source, options: RunOptions) ->
             "ways": ways,
             "shots": 1,
             "views": model.views,
-            "splits": {"validation": {protocol: each.summary for protocol, each in outcomes.items()}},
+            "splits": {
+                "validation": {protocol: each.summary for protocol, each in outcomes.items()}
+            },
             "warnings": warnings,
         }
 

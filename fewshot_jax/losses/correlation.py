@@ -176,7 +176,9 @@ def two_view_hscore(
     """
     a, b = _arrays.same_shape(a=a, b=b)
     if weights is not None:
-        weights = jnp.tile(_arrays.per_row("weights", _arrays.floats("weights", weights), "a", a), 2)
+        weights = jnp.tile(
+            _arrays.per_row("weights", _arrays.floats("weights", weights), "a", a), 2
+        )
     views = [jnp.concatenate([a, b]), jnp.concatenate([b, a])]
     return _hscore(views, center, ddof, weights, axis_name, nested)
 

@@ -50,7 +50,9 @@ def pairwise_squared_l2(a: ArrayLike, b: ArrayLike | None = None) -> Array:
         a = matrix("a", a)
         a = a - jax.lax.stop_gradient(a.mean(0))
         lengths = jnp.sum(a * a, 1)
-        squared = jnp.where(jnp.eye(len(a), dtype=bool), 0, lengths[:, None] + lengths - 2 * gram(a))
+        squared = jnp.where(
+            jnp.eye(len(a), dtype=bool), 0, lengths[:, None] + lengths - 2 * gram(a)
+        )
     else:
         a, b = same_width(a=a, b=b)
         origin = jax.lax.stop_gradient(b.mean(0))

@@ -66,7 +66,10 @@ def unfolded(
     )
     pixels = ys[:, None, None, :, None] * width + xs[None, :, None, None, :]
     planes = np.arange(channels)[:, None, None] * height * width
-    patches = images.transpose(3, 0, 1, 2).reshape(-1, batch)[(pixels + planes).ravel()]
+    # Left fused, whatever made the images would be computed again for every patch.
+    patches = materialize(images.transpose(3, 0, 1, 2).reshape(-1, batch))[
+        (pixels + planes).ravel()
+    ]
     kernel = kernel.reshape(-1, kernel.shape[-1])
     outputs = product(patches.reshape(len(kernel), -1).T, kernel, dtype)
     if pool:

@@ -24,6 +24,10 @@ def _normal(mean: float, deviation: float) -> Initializer:
     )
 
 
+def _gain(gain: float) -> Initializer:
+    return nn.initializers.variance_scaling(gain**2, "fan_in", "normal")
+
+
 _GLOROT = nn.initializers.glorot_uniform()
 _SMALL = nn.initializers.variance_scaling(0.02, "fan_in", "uniform")
 # For convolutions, the last dense layer, and biases.
@@ -31,6 +35,8 @@ _INITIALIZERS: dict[str, tuple[Initializer, Initializer, Initializer]] = {
     "glorot": (_GLOROT, _GLOROT, nn.initializers.zeros),
     "small-output": (_GLOROT, _SMALL, nn.initializers.zeros),
     "koch": (_normal(0, 0.01), _normal(0, 0.2), _normal(0.5, 0.01)),
+    # Koch's fixed deviations starve a smaller network of signal. These keep his layers' gains.
+    "koch-gains": (_gain(0.45), _gain(19.2), _normal(0.5, 0.01)),
 }
 
 
@@ -52,7 +58,7 @@ class Encoder(nn.Module):
         def activate(x: Array, name: str) -> Array:
             return nn.relu(BatchNorm(name=f"{name}_norm")(x, rows) if spec.batch_norm else x)
 
-        x = images.transpose(1, 2, 0, 3)
+        x = materialize(images).transpose(1, 2, 0, 3)
         for number, layer in enumerate(spec.convolutions, 1):
             size = min(x.shape[:2]) - (layer.kernel - 1 if spec.padding == "valid" else 0)
             if -(-size // layer.stride) < 1 + layer.pool:

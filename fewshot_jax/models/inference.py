@@ -27,7 +27,7 @@ def embed_batch(
     if views > 1:
         x = all_orientations(x).reshape(-1, *x.shape[1:])
     with jax.default_matmul_precision("highest"):
-        features = Encoder(architecture).apply(variables, x)
+        features: Any = Encoder(architecture).apply(variables, x)
         features = features if whitening is None else features @ whitening
     features = losses.normalize(features) / views**0.5 if unit else features
     return features.reshape(images.shape[0], -1)

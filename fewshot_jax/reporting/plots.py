@@ -24,6 +24,7 @@ class Panel(NamedTuple):
     y_label: str
     lines: Mapping[str, Line]
     log_x: bool = False
+    log_y: bool = False
 
 
 def new_figure(panels: int, height: float = 3.2) -> tuple[Any, list[Any]]:
@@ -51,7 +52,12 @@ def line_plot(panels: Sequence[Panel]) -> bytes:
             if line.interval is not None:
                 low, high = np.subtract(line.y, line.interval), np.add(line.y, line.interval)
                 axes.fill_between(line.x, low, high, color=colour, alpha=0.18, lw=0)
-        axes.set(xlabel=panel.x_label, ylabel=panel.y_label, xscale="log" if panel.log_x else "linear")
+        axes.set(
+            xlabel=panel.x_label, ylabel=panel.y_label, xscale="log" if panel.log_x else "linear"
+        )
+        if panel.log_y:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         if any(panel.lines):
@@ -74,6 +80,8 @@ def ways_panels(by_ways: Mapping[str, Any]) -> list[Panel]:
         return Line([int(ways) for ways in by_ways], means, intervals)
 
     return [
-        Panel("classes a trial", f"{protocol} accuracy, %", {who: line(protocol, who) for who in cell})
+        Panel(
+            "classes a trial", f"{protocol} accuracy, %", {who: line(protocol, who) for who in cell}
+        )
         for protocol, cell in next(iter(by_ways.values())).items()
     ]

@@ -46,7 +46,9 @@ def csv_writer() -> Writer:
 
 def table_writer(paths: Sequence[str], labels: Sequence[str]) -> Writer:
     path_width = max(cell_len(printable(path)) for path in ["path", *paths])
-    label_width = min(max(cell_len(printable(name)) for name in ["label", *labels]), _MAX_LABEL_COLUMN)
+    label_width = min(
+        max(cell_len(printable(name)) for name in ["label", *labels]), _MAX_LABEL_COLUMN
+    )
 
     def line(*cells: str) -> None:
         sized = zip(map(printable, cells), (path_width, label_width, 10, 5, 0), strict=True)

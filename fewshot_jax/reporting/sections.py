@@ -33,7 +33,9 @@ def curves(metrics: Sequence[Mapping[str, Any]]) -> Plot:
     return Plot("Training", plots.line_plot(panels))
 
 
-def confusion(title: str, names: Sequence[str], truth: np.ndarray, answers: np.ndarray) -> Confusion:
+def confusion(
+    title: str, names: Sequence[str], truth: np.ndarray, answers: np.ndarray
+) -> Confusion:
     counts = Counter(zip(truth.ravel().tolist(), answers.ravel().tolist(), strict=True))
     shown, note = list(range(len(names))), "Rows are true classes, and columns are answers."
     if len(names) > _MAX_CONFUSION_CLASSES:
@@ -74,11 +76,15 @@ def trial(name: str, data: Dataset, episodes: Episodes, scores: np.ndarray) -> P
     return Pictures(f"One trial: {name}", [tiles], note)
 
 
-def oneshot_mistakes(name: str, data: Dataset, episodes: Episodes, scores: np.ndarray) -> list[Section]:
+def oneshot_mistakes(
+    name: str, data: Dataset, episodes: Episodes, scores: np.ndarray
+) -> list[Section]:
     answers = scores.argmax(2)
     lead = scores.max(2) - np.diagonal(scores, axis1=1, axis2=2)
     groups: dict[int, list[Tile]] = {}
-    for episode, way in zip(*np.unravel_index(np.argsort(-lead, None)[:60], lead.shape), strict=True):
+    for episode, way in zip(
+        *np.unravel_index(np.argsort(-lead, None)[:60], lead.shape), strict=True
+    ):
         query, support = episodes.queries[episode, way], episodes.support[episode, :, 0]
         if lead[episode, way] > 0 and len(groups) < 9 and data.labels[query] not in groups:
             groups[data.labels[query]] = [
@@ -96,7 +102,10 @@ def oneshot_mistakes(name: str, data: Dataset, episodes: Episodes, scores: np.nd
 
 def oneshot_plots(results: Results) -> list[Section]:
     def roc(key: str, label: str) -> Panel:
-        lines = {name: Line(each["roc"]["false"], each["roc"]["true"]) for name, each in results[key].items()}
+        lines = {
+            name: Line(each["roc"]["false"], each["roc"]["true"])
+            for name, each in results[key].items()
+        }
         return Panel("false-accept rate", f"true-accept rate, {label}", lines, log_x=True)
 
     return [

@@ -81,7 +81,10 @@ def _open_set(results: Results) -> Table:
     rows = [
         ["verification accuracy, %", *(percent(each["accuracy"]) for each in pairs.values())],
         ["verification AUROC", *(f"{each['auroc']:.4f}" for each in pairs.values())],
-        ["equal error rate, %", *(f"{100 * each['equal_error_rate']:.2f}" for each in pairs.values())],
+        [
+            "equal error rate, %",
+            *(f"{100 * each['equal_error_rate']:.2f}" for each in pairs.values()),
+        ],
     ]
     measures = {
         "enrolled classes": "{enrolled}",
@@ -93,7 +96,9 @@ def _open_set(results: Results) -> Table:
     for name, form in measures.items():
         rows.append([name, *(form.format(**each) for each in galleries.values())])
     title = f"Verification and unknown images on {results['open_set_split']}"
-    return Table(title, ["", *pairs], rows, "One example a class; half of the queries are unenrolled.")
+    return Table(
+        title, ["", *pairs], rows, "One example a class; half of the queries are unenrolled."
+    )
 
 
 def oneshot_tables(results: Results) -> list[Table]:

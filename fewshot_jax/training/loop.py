@@ -41,7 +41,9 @@ def steps_a_dispatch() -> int:
 
 def _spans(start: int, end: int, periods: list[int]) -> list[range]:
     """The steps from `start` to `end`, cut at every multiple of each period."""
-    cuts = sorted({end, *(cut for p in periods if p for cut in range(start + p - start % p, end, p))})
+    cuts = sorted(
+        {end, *(cut for p in periods if p for cut in range(start + p - start % p, end, p))}
+    )
     return [range(a, b) for a, b in zip([start, *cuts], cuts, strict=False) if a < b]
 
 
@@ -115,7 +117,9 @@ def train(
                 on_host = jax.device_get(state)
                 _require_finite(on_host, step)
                 if run.folder:
-                    progress = Progress(on_host, np.int32(step), np.float32(seconds()), best, best_score)
+                    progress = Progress(
+                        on_host, np.int32(step), np.float32(seconds()), best, best_score
+                    )
                     checkpoints.save(run.folder / "checkpoints" / stage, step, progress)
                 saved_at = time.monotonic()
             if stop:

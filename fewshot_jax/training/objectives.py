@@ -11,6 +11,7 @@ from jax import Array
 
 from fewshot_jax import losses
 from fewshot_jax.data import samplers
+from fewshot_jax.data.composites import with_composites
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.samplers import Batch
 from fewshot_jax.errors import FewshotError
@@ -54,7 +55,7 @@ def _on_given_pairs(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) ->
     same = jnp.equal(*batch.labels.reshape(2, -1, 1))
     mean = partial(jnp.average, weights=batch.weights[: len(a)])
     if recipe.loss == "contrastive":
-        loss = partial(losses.contrastive_loss, **_given(margin=recipe.margin))
+        loss: Any = partial(losses.contrastive_loss, **_given(margin=recipe.margin))
         return {"loss": mean(jax.vmap(loss)(losses.normalize(a), losses.normalize(b), same))}
     logits = jax.vmap(partial(pair_logits, recipe.head, head))(a, b)[:, 0]
     each = jax.vmap(losses.siamese_loss)(logits, same)
@@ -87,8 +88,13 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) -> Met
         "all-pairs-contrastive": lambda: losses.all_pairs_contrastive_loss(unit, labels, **margin),
         "hscore": lambda: -losses.two_view_hscore(first, others),
         "hscore-nested": lambda: -losses.two_view_hscore(first, others, nested=True) / f.shape[1],
-        "hscore-table": lambda: -losses.label_hscore(
-            sphere, labels, losses.normalize(head["table"]) * (scale or 30.0) ** 0.5, center=True
+        "hscore-table": lambda: (
+            -losses.label_hscore(
+                sphere,
+                labels,
+                losses.normalize(head["table"]) * (scale or 30.0) ** 0.5,
+                center=True,
+            )
         ),
         "soft-hgr": lambda: -losses.multimodal_hscore(views),
     }
@@ -97,9 +103,13 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) -> Met
 
 def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
     width, size, turns = recipe.architecture.features, recipe.batch_size, recipe.orientations
+    if recipe.composites:
+        data = with_composites(data, recipe.composites, recipe.seed)
     learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
     if not learns_table and recipe.examples < 2:
-        raise FewshotError(f"--loss {recipe.loss} compares classmates: it needs --examples 2 or more.")
+        raise FewshotError(
+            f"--loss {recipe.loss} compares classmates: it needs --examples 2 or more."
+        )
 
     def init_head(key: Array) -> dict[str, Array]:
         if learns_table:

@@ -1,13 +1,11 @@
 """From a recipe's settings to an Optax optimiser."""
 
-from typing import Any
-
-import jax
 import optax
 
 from fewshot_jax import optim
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.settings import Optimization
+from fewshot_jax.training.muon import muon
 
 
 def learning_rate(settings: Optimization, steps: int) -> optax.Schedule:
@@ -20,17 +18,6 @@ def learning_rate(settings: Optimization, steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, optax.linear_schedule(peak, 0, steps - warmup)], [warmup])
 
 
-def _encoder_matrices(params: Any) -> Any:
-    def axes(leaf: jax.Array) -> Any:
-        inputs = tuple(range(leaf.ndim - 1))
-        return optax.contrib.MuonDimensionNumbers(inputs, leaf.ndim - 1) if inputs else None
-
-    return {
-        "encoder": jax.tree.map(axes, params["encoder"]),
-        "head": jax.tree.map(lambda _: None, params["head"]),
-    }
-
-
 def build_optimizer(settings: Optimization, steps: int) -> optax.GradientTransformation:
     rate, decay = learning_rate(settings, steps), settings.weight_decay
     penalties = {"encoder": settings.conv_penalty, "output": settings.dense_penalty}
@@ -39,17 +26,13 @@ def build_optimizer(settings: Optimization, steps: int) -> optax.GradientTransfo
     match settings.optimizer:
         case "adadelta":
             return optax.adadelta(rate, rho=0.95, eps=1e-7)
-        case "adamw":
-            return optax.adamw(rate, settings.momentum, 0.99, weight_decay=decay, mask=optim.matrices)
-        case "muon":
-            return optax.contrib.muon(
-                rate,
-                beta=settings.momentum,
-                weight_decay=decay,
-                muon_weight_dimension_numbers=_encoder_matrices,
-                consistent_rms=0.2,
-                adam_b2=0.99,
+        case "adamw" | "muon":
+            adamw = optax.adamw(
+                rate, settings.momentum, 0.99, weight_decay=decay, mask=optim.matrices
             )
+            if settings.optimizer == "adamw":
+                return adamw
+            return optim.per_layer({"kernel": muon(rate, settings.momentum, decay)}, adamw)
         case "adam":
             each = {name: optim.l2_penalty(strength) for name, strength in penalties.items()}
             adam = optax.adam(rate, settings.momentum, eps=1e-7)

@@ -68,7 +68,9 @@ def _trained(weights: Weights) -> dict[str, Any]:
     return {"encoder": weights.encoder, "head": weights.head}
 
 
-def gradients(task: Task, weights: Weights, batch: Batch, images: Array) -> tuple[Any, Any, Metrics]:
+def gradients(
+    task: Task, weights: Weights, batch: Batch, images: Array
+) -> tuple[Any, Any, Metrics]:
     """On each device, from its `images` and the padded global `batch`: the whole batch's gradients,
     batch statistics and metrics."""
     recipe = task.recipe
@@ -93,7 +95,7 @@ def gradients(task: Task, weights: Weights, batch: Batch, images: Array) -> tupl
     return jax.lax.pmean(grads, devices.AXIS), batch_stats, metrics
 
 
-def build_step(task: Task) -> Callable[[State, Any, Array], tuple[State, Array]]:
+def build_step(task: Task) -> Callable[[State, Any, Any], tuple[State, Array]]:
     """`step(state, (resident images or None, packed batches), streamed images)` on all devices.
 
     It takes one step for each of the packed batches, and also returns a scalar to wait on.

@@ -1,0 +1,50 @@
+# `make TARGET ARGS="--flag value"` passes flags on.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PEERS := .venv-peers
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo test lint train-mcr train-siamese eval-oneshot experiments bench
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' Makefile
+
+$(READY): pyproject.toml requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
+
+$(PEERS)/.ready: experiments/bench/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+install: $(READY) ## Build the environment; every other target does so too
+
+demo: $(READY) ## Do both jobs on small bundled data, with no download
+	@$(BIN)/fewshot $@ $(ARGS)
+
+train-mcr: $(READY) ## Train the H-score model and the log-loss baseline on MNIST
+	@$(BIN)/fewshot $@ $(ARGS)
+
+train-siamese: $(READY) ## Train a one-shot encoder on Omniglot
+	@$(BIN)/fewshot $@ $(ARGS)
+
+eval-oneshot: $(READY) ## Measure the shipped encoder, or ARGS="--model PATH"
+	@$(BIN)/fewshot $@ $(ARGS)
+
+test: $(READY) ## Run the tests; with FEWSHOT_ARCHIVES set, those on the real data too
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(READY) ## Run Ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+experiments: $(READY) ## Run what is missing, and write the docs' tables and figures
+	@$(BIN)/python -m experiments $(ARGS)
+
+bench: $(READY) $(PEERS)/.ready ## Time this library beside Keras and PyTorch
+	@$(BIN)/python -m experiments.bench --peers $(PEERS)/bin/python $(ARGS)

@@ -1,0 +1,1 @@
+"""One file a published result. `python -m experiments` runs them and writes the docs."""

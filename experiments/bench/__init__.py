@@ -1,0 +1,1 @@
+"""This library beside its peers. Each contender runs in a process of its own."""

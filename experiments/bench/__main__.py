@@ -1,0 +1,103 @@
+"""Time this library beside its peers, and print ratios, spread and peak memory."""
+
+import json
+import math
+import re
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+from experiments.bench.cases import Case, cases
+from experiments.bench.contenders import Sample
+from experiments.lab import RESULTS, hardware
+from experiments.publish import publish
+from fewshot_jax import storage, terminal
+from fewshot_jax.reporting.tables import Table
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Time this library beside its peers."""
+
+    peers: Path
+    """The Python of the peers' environment."""
+    newest: Path | None = None
+    """The Python of an environment with this library and the newest JAX, for more rows."""
+    only: str = ""
+    """A regular expression: run the cases whose "group: name" it is found in."""
+    publish: bool = False
+    """Store the results, and write them into the docs."""
+
+
+def _summary(samples: list[Sample]) -> dict[str, Any]:
+    seconds = [each for sample in samples for each in sample.seconds]
+    values = [sample.value for sample in samples if sample.value is not None]
+    return {
+        "seconds": [float(f"{x:.4g}") for x in np.quantile(seconds, [0.25, 0.5, 0.75])],
+        "megabytes": round(max(sample.megabytes for sample in samples)),
+        "value": float(np.mean(values)) if values else None,
+    }
+
+
+def measure(case: Case) -> dict[str, Any]:
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    contenders = {"ours": case.ours} | case.peers
+    if case.warm_up:
+        case.ours(0)
+    rounds = [[run(number) for run in contenders.values()] for number in range(case.rounds)]
+    found = {who: _summary([each[i] for each in rounds]) for i, who in enumerate(contenders)}
+    for who in case.peers if case.same_value else ():
+        if not math.isclose(
+            found["ours"]["value"], found[who]["value"], rel_tol=1e-3, abs_tol=1e-6
+        ):
+            raise RuntimeError(f"{case.name}: the values differ: {found}")
+    return found
+
+
+def _time(group: str, result: dict[str, Any]) -> str:
+    low, median, high = result["seconds"]
+    text = f"{median:.3g} s" if median >= 1 else f"{1000 * median:.3g} ms"
+    text += f" ±{(high - low) / 2 / median:.0%}" if high > low else ""
+    return text + (f", {result['value']:.2%}" if group == "processes" and result["value"] else "")
+
+
+def table(group: str, results: dict[str, Any]) -> Table:
+    rows = []
+    for name, found in results.items():
+        ours, peers = found["ours"], {who: each for who, each in found.items() if who != "ours"}
+        best = min(peers.values(), key=lambda each: each["seconds"][1], default=None)
+        ratio = f"{best['seconds'][1] / ours['seconds'][1]:.2f}×" if best else ""
+        others = "; ".join(f"{who} {_time(group, each)}" for who, each in peers.items())
+        memory = " / ".join(str(each["megabytes"]) for each in (ours, best) if each)
+        rows.append([name, _time(group, ours), others, ratio, memory])
+    return Table(group, ["work", "ours", "against", "speed-up", "peak MB, ours / theirs"], rows)
+
+
+def main() -> None:
+    flags = tyro.cli(Flags, prog="make bench")
+    machine = hardware()
+    platform = "cpu" if "core" in machine else "gpu"
+    path = RESULTS / f"bench-{platform}.json"
+    results = json.loads(path.read_text()) if flags.publish and path.exists() else {}
+    terminal.note(f"{machine}; JAX {version('jax')}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in cases(flags.peers, flags.newest, Path(scratch)):
+            if re.search(flags.only, f"{case.group}: {case.name}"):
+                found = results.setdefault(case.group, {})[case.name] = measure(case)
+                terminal.note("  ".join(table(case.group, {case.name: found}).rows[0]))
+                if flags.publish:
+                    storage.write_json(path, results)
+    tables = {f"bench-{platform}-{group}": table(group, rows) for group, rows in results.items()}
+    for each in tables.values():
+        each.print()
+    if flags.publish:
+        publish(dict(tables))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""What is timed, and against whom."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from experiments.bench import inputs
+from experiments.bench.contenders import Contender, fewshot, process, sprint, work
+
+# For each loss, whether the peer's definition gives the same value.
+_LOSSES = {
+    "H-score": True,
+    "supervised contrastive": True,
+    "contrastive": False,
+    "triplet, hard": True,
+    "triplet, semi-hard": False,
+    "cosine softmax": True,
+}
+
+
+class Case(NamedTuple):
+    group: str
+    name: str
+    ours: Contender
+    peers: dict[str, Contender]
+    rounds: int = 1
+    warm_up: bool = False  # a first, untimed run fills our caches
+    same_value: bool = False
+
+
+def _worker(python: Any, module: str, **request: Any) -> Contender:
+    return lambda _: work(python, module, **request)
+
+
+def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
+    def against_torch(group: str, title: str, python: Any = sys.executable, **request: Any) -> Case:
+        peer = (
+            "pytorch-metric-learning" if group == "losses" and "H-score" not in title else "PyTorch"
+        )
+        contenders = {peer: _worker(peers, "peer_torch", **request)}
+        if request.get("name") in ("paper", "koch") and not title.endswith(")"):
+            contenders["Keras"] = _worker(peers, "peer_keras", **request)
+        return Case(group, title, _worker(python, "ours", **request), contenders)
+
+    untuned = {"koch": (24, 90), "paper": (100, 36), "fast": (96, 40)}
+    for name, (batch, side) in untuned.items():
+        step: dict[str, Any] = {"work": "step", "name": name}
+        yield against_torch("steps", f"`{name}`", **step)._replace(rounds=2)
+        yield against_torch("steps", f"`{name}`, bfloat16", **step, precision="bfloat16")
+        yield against_torch(
+            "steps", f"`{name}` (batch {batch}, {side} px)", **step, batch_size=batch, size=side
+        )
+        yield against_torch("steps", f"`{name}` (default allocator)", **step, allocator=False)
+        if newest:
+            yield against_torch("steps", f"`{name}` (newest JAX)", newest, **step)
+
+    yield against_torch("inference", "embed 1 image", work="embed", count=1)
+    yield against_torch("inference", "embed 10,000 images", work="embed", count=10_000)
+    yield against_torch("inference", "10,000 20-way trials", work="play")
+
+    for name, same in _LOSSES.items():
+        for rows, width in ((128, 128), (4096, 512), (128, 4096)):
+            request: dict[str, Any] = {"work": "loss", "name": name, "rows": rows, "width": width}
+            yield against_torch("losses", f"{name}, {rows}×{width}", **request)._replace(
+                same_value=same
+            )
+
+    speedrun: dict[str, Contender] = {
+        "PyTorch": lambda seed: work(
+            peers, "peer_speedrun", work="speedrun", data=inputs.mnist(scratch), seed=seed
+        )
+    }
+    yield Case(
+        "processes", "`sprint`, warm cache", lambda seed: sprint(seed, False), speedrun, 5, True
+    )
+    yield Case("processes", "`sprint`, cold cache", lambda seed: sprint(seed, True), speedrun)
+
+    def python(code: str) -> Contender:
+        return lambda _: process([sys.executable, "-c", code])[0]
+
+    floor = {"`import jax, optax`": python("import jax, optax")}
+    yield Case(
+        "processes",
+        "`import fewshot_jax.losses`",
+        python("import fewshot_jax.losses"),
+        floor,
+        5,
+        True,
+    )
+    yield Case("processes", "`fewshot --help`", lambda _: fewshot("--help"), floor, 5, True)
+
+    def predict(count: int) -> Contender:
+        return lambda _: fewshot(
+            "predict", inputs.gallery(scratch), inputs.drawings(scratch, count), "--format", "json"
+        )
+
+    def torch_predict(count: int) -> dict[str, Contender]:
+        return {
+            "PyTorch": lambda _: work(
+                peers, "peer_torch", work="predict", folder=inputs.drawings(scratch, count)
+            )
+        }
+
+    yield Case("processes", "`predict`, 1 image", predict(1), torch_predict(1), 3, True)
+    yield Case(
+        "processes", "`predict`, 2,000 images", predict(2000), torch_predict(2000), warm_up=True
+    )
+    yield Case("processes", "`predict`, 10,000 images", predict(10_000), torch_predict(10_000))
+    yield Case("processes", "`predict`, 20,000 images", predict(20_000), {})
+
+    for count in (60_000, 600_000):
+        streamed, resident = (
+            _worker(sys.executable, "ours", work="stream", count=count, streamed=s)
+            for s in (True, False)
+        )
+        yield Case(
+            "streaming",
+            f"streamed step, {count:,} images",
+            streamed,
+            {"in memory": resident},
+            warm_up=True,
+        )

@@ -1,0 +1,60 @@
+"""Running one contender in a process of its own, and reading its time and peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Sample(NamedTuple):
+    seconds: list[float]
+    megabytes: float
+    value: float | None = None
+
+
+# A child's peak memory starts from its parent's, so a fresh, small parent measures it.
+_MEASURE = (
+    "import resource, subprocess, sys, time; began = time.perf_counter();"
+    "status = subprocess.call(sys.argv[1:]); seconds = time.perf_counter() - began;"
+    "print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
+)
+
+
+def process(command: list[Any], environment: Mapping[str, str] | None = None) -> tuple[Sample, str]:
+    """The whole process's time and memory, and its last line."""
+    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(environment or {})
+    arguments = [sys.executable, "-c", _MEASURE, *map(str, command)]
+    done = subprocess.run(arguments, capture_output=True, text=True, env=variables, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
+    *_, last, measures = ["", *done.stdout.splitlines()]
+    seconds, peak = map(float, measures.split())
+    return Sample([seconds], peak / (1024**2 if sys.platform == "darwin" else 1024)), last
+
+
+def work(python: Any, module: str, **request: Any) -> Sample:
+    """A worker's own timings; its whole process's where it gives none."""
+    sample, last = process(
+        [python, "-m", f"experiments.bench.{module}", json.dumps(request, default=str)]
+    )
+    return sample._replace(**json.loads(last))
+
+
+def fewshot(*arguments: Any, **environment: str) -> Sample:
+    return process([sys.executable, "-m", "fewshot_jax", *arguments], environment)[0]
+
+
+def sprint(seed: int, cold: bool) -> Sample:
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"} if cold else {}
+        flags = f"--recipe sprint --loss hscore --no-report --seed {seed} --out".split()
+        sample = fewshot("train-mcr", *flags, f"{folder}/run", **cache)
+        results = json.loads(Path(folder, "run/results.json").read_text())
+    return sample._replace(value=results["models"]["hscore"]["accuracy"]["mean"])
+
+
+Contender = Callable[[int], Sample]  # from the round's number

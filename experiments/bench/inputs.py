@@ -1,0 +1,42 @@
+"""Files for the whole-process cases, made once in a scratch folder."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from fewshot_jax.settings import Preprocessing
+
+
+@functools.cache
+def drawings(scratch: Path, count: int) -> Path:
+    """Random scribbles, in files of mixed sizes."""
+    folder, rng = scratch / f"drawings-{count}", np.random.default_rng(count)
+    folder.mkdir()
+    for number in range(count):
+        size = rng.integers(64, 160, 2)
+        image = Image.new("L", tuple(size), 255)
+        ImageDraw.Draw(image).line((rng.uniform(0.1, 0.9, (6, 2)) * size).ravel().tolist(), 0, 3)
+        image.save(folder / f"{number}.png")
+    return folder
+
+
+@functools.cache
+def gallery(scratch: Path) -> Path:
+    from fewshot_jax import Gallery
+
+    Gallery().add_folder(drawings(scratch, 1000)).save(scratch / "gallery")
+    return scratch / "gallery"
+
+
+@functools.cache
+def mnist(scratch: Path) -> Path:
+    from fewshot_jax.data.sources import open_source
+
+    arrays: dict[str, np.ndarray] = {}
+    for split in ("train", "test"):
+        data = open_source("mnist").load(split, Preprocessing(framing="digits"))
+        arrays |= {split: np.asarray(data.images), f"{split}_labels": data.labels}
+    np.savez(scratch / "mnist.npz", allow_pickle=False, **arrays)
+    return scratch / "mnist.npz"

@@ -1,0 +1,99 @@
+"""This library's side of the benchmark, through the functions that its commands call."""
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from experiments.bench import worker
+from fewshot_jax import load_model, losses
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.evaluation import trials
+from fewshot_jax.training import devices, objectives
+from fewshot_jax.training.feed import feed
+from fewshot_jax.training.loop import steps_a_dispatch
+from fewshot_jax.training.step import Task, build_step, init_state
+
+
+def _data(side: int, count: int, classes: int) -> Dataset:
+    return Dataset.named(worker.pixels(count, side), np.arange(count) % classes)
+
+
+def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
+    length, take_steps = steps_a_dispatch(), build_step(task)
+    state = devices.replicate(jax.jit(functools.partial(init_state, task))(0))
+    inputs = feed(task, [range(i * length, (i + 1) * length) for i in range(10_000)], length)
+
+    def work() -> None:
+        nonlocal state
+        for each in itertools.islice(inputs, dispatches):
+            state, loss = take_steps(state, *each)
+        loss.block_until_ready()
+
+    return worker.timed(work, dispatches * length)
+
+
+def step(name: str, **changes: Any) -> dict[str, Any]:
+    recipe = worker.recipe(name, **changes)
+    if name == "paper":
+        task = objectives.classifier_task(
+            recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10)
+        )
+    else:
+        task = objectives.siamese_task(
+            recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES)
+        )
+    return _time_steps(task, 1 if name == "koch" else 4)
+
+
+def stream(count: int, streamed: bool) -> dict[str, Any]:
+    from experiments.bench import noise_builder  # noqa: F401  (importing registers it)
+    from fewshot_jax.data.sources import open_source
+    from fewshot_jax.recipes import MCR
+
+    recipe = MCR["fast"].but(framing="pixels")
+    data = open_source(f"tfds:fewshot_noise/n{count}").load("train", recipe.preprocessing, streamed)
+    return _time_steps(objectives.classifier_task(recipe, "hscore", data), 50)
+
+
+def embed(count: int) -> dict[str, Any]:
+    model = replace(load_model(), views=1)
+    images = worker.pixels(count, model.preprocessing.size)
+    return worker.timed(lambda: model.embed_prepared(images))
+
+
+def play() -> dict[str, Any]:
+    model = replace(load_model(), views=1)
+    data = _data(model.preprocessing.size, worker.TRIAL_IMAGES, worker.CLASSES)
+
+    def work() -> Any:
+        episodes = trials.draw(data, "unstructured", 20, 1, 10_000, 0)
+        return trials.play(model.compare, model.embed_prepared(data.images), episodes).summary
+
+    return worker.timed(work)
+
+
+LOSSES = {
+    "H-score": lambda f, g, y: losses.hscore(f, g, center=True),
+    "supervised contrastive": lambda f, g, y: losses.supervised_contrastive_loss(f, y),
+    "contrastive": lambda f, g, y: losses.all_pairs_contrastive_loss(losses.normalize(f), y),
+    "triplet, hard": lambda f, g, y: losses.triplet_loss(losses.normalize(f), y),
+    "triplet, semi-hard": lambda f, g, y: losses.triplet_loss(
+        losses.normalize(f), y, mining="semihard"
+    ),
+    "cosine softmax": lambda f, g, y: losses.cosine_softmax_loss(f, y, g[: len(g) // 4]),
+}
+
+
+def loss(name: str, rows: int, width: int) -> dict[str, Any]:
+    inputs = jax.device_put(worker.loss_inputs(rows, width))
+    learned = (0, 1) if name in ("H-score", "cosine softmax") else 0
+    both = jax.jit(jax.value_and_grad(LOSSES[name], learned))
+    return worker.timed(lambda: float(jax.block_until_ready(both(*inputs))[0]))
+
+
+if __name__ == "__main__":
+    worker.serve({"step": step, "stream": stream, "embed": embed, "play": play, "loss": loss})

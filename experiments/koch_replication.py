@@ -1,0 +1,70 @@
+"""The `koch` recipe: its training curves, its three splits, and accuracy against N."""
+
+import numpy as np
+
+from experiments import koch, measures
+from experiments.lab import Lab, Outputs
+from fewshot_jax import optim
+from fewshot_jax.reporting.plots import Line, Panel, curve, line_plot, ways_panels
+from fewshot_jax.reporting.tables import Table, percent
+
+SPLITS = {"validation": "78 / 91", "eval10": "78 / 89", "eval20": "74 / 91"}
+WAYS = {  # The replication's network, and its pixel baseline.
+    "2": ("100 / 100", "62.5 / 67.5"),
+    "5": ("94 / 97", "45 / 48"),
+    "6": ("87 / 95", "32.9 / 36.6"),
+    "10": ("80 / 96.5", "22.5 / 26.5"),
+    "15": ("82 / 94.6", "17.6 / 23.6"),
+    "16": ("80.8 / 92.5", "20.3 / 20.3"),
+    "20": ("74.1 / 91.8", "13.5 / 18.8"),
+}
+
+
+def build(lab: Lab) -> Outputs:
+    recipe, name = koch.recipe(lab), f"koch-{lab.scale}"
+    if not (run := lab.run(f"{name}-replication", recipe, "omniglot", measures.all_tables)):
+        return {}
+    found, metrics, settings = run["evaluation"], run["metrics"], recipe.optimization
+    note = (
+        f"{koch.note(lab)} Cells are within-alphabet / unstructured accuracy, %. No augmentation."
+    )
+    splits = [
+        [s, " / ".join(map(percent, found["splits"][s].values())), theirs]
+        for s, theirs in SPLITS.items()
+    ]
+    splits.append(
+        [
+            "official runs",
+            f"{100 * found['official']['model']['mean']:.2f}",
+            "Koch, with affine copies: 92.0",
+        ]
+    )
+
+    def both(ways: str, who: str) -> str:
+        return " / ".join(percent(cell[who]) for cell in found["by_ways"][ways].values())
+
+    ways = [
+        [n, both(n, "model"), model, both(n, "pixels"), pixels]
+        for n, (model, pixels) in WAYS.items()
+    ]
+    steps = np.linspace(0, recipe.steps - 1, 1000).astype(int)
+    rate = optim.step_decay(settings.learning_rate, every=settings.period)(steps)
+    momentum = optim.momentum_ramp(every=settings.period)(steps)
+    validation = {
+        p: curve(metrics, f"validation_{p}", 100) for p in ("within-alphabet", "unstructured")
+    }
+    panels = [
+        Panel("step", "pair loss", {"": curve(metrics, "loss")}),
+        Panel("step", "training pair accuracy, %", {"": curve(metrics, "pair_accuracy", 100)}),
+        Panel("step", "20-way validation accuracy, %", validation),
+        Panel("step", "learning rate", {"": Line(steps.tolist(), np.asarray(rate).tolist())}),
+        Panel("step", "momentum", {"": Line(steps.tolist(), np.asarray(momentum).tolist())}),
+    ]
+    return {
+        f"{name}-splits": Table("", ["20-way", "ours", "the replication"], splits, note),
+        f"{name}-ways": Table(
+            "", ["N, eval20", "ours", "the replication", "pixels", "its pixels"], ways, note
+        ),
+        f"{name}-training": line_plot(panels),
+        f"{name}-ways-plot": line_plot(ways_panels(found["by_ways"])),
+    }

@@ -1,0 +1,81 @@
+"""What the experiments measure on a finished one-shot run, beyond its validation accuracy."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fewshot_jax.data import splits
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.sources import open_source
+from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.jobs.evaluate import evaluate_oneshot
+from fewshot_jax.model import OneShotModel, load_model
+from fewshot_jax.runs import Run
+from fewshot_jax.settings import Evaluation, RunOptions
+
+_TRIALS = 20_000
+
+
+def _official(model: OneShotModel) -> dict[str, float]:
+    runs = open_source("omniglot").load("runs", model.preprocessing)
+    return trials.play(
+        model.compare, model.embed_prepared(runs.images), trials.official(runs)
+    ).summary
+
+
+def _sampled(
+    model: OneShotModel, data: Dataset, embeddings: Any, protocol: Any, ways: int, shots: int
+) -> dict[str, float]:
+    return trials.play(
+        model.compare, embeddings, trials.draw(data, protocol, ways, shots, _TRIALS, 0)
+    ).summary
+
+
+def on_test_alphabets(folder: Path) -> dict[str, Any]:
+    model = load_model(folder)
+    eval20 = open_source("omniglot").load("evaluation", model.preprocessing)
+    in_runs, embeddings = (
+        splits.omniglot_splits(eval20)["eval10"],
+        model.embed_prepared(eval20.images),
+    )
+    eval10, embeddings10 = eval20.only(in_runs), embeddings[in_runs[eval20.labels]]
+    found = {"official": _official(model)}
+    for protocol in trials.protocols(eval20):
+        found[f"eval20 {protocol}"] = _sampled(model, eval20, embeddings, protocol, 20, 1)
+        found[f"eval10 {protocol}"] = _sampled(model, eval10, embeddings10, protocol, 20, 1)
+        for ways, shots in ((5, 1), (5, 5), (20, 5)):
+            cell = _sampled(model, eval10, embeddings10, protocol, ways, shots)
+            found[f"eval10 {protocol} {ways}-way {shots}-shot"] = cell
+    given = (model.compare, embeddings10, eval10, model.calibration)
+    return found | {
+        "verification": open_set.verification(*given, "within-alphabet", _TRIALS, 0)["accuracy"]
+    }
+
+
+def also_on_digits(folder: Path) -> dict[str, Any]:
+    model = load_model(folder)
+    digits = open_source("mnist").load("test", model.preprocessing)
+    return on_test_alphabets(folder) | {
+        "mnist": _sampled(
+            model, digits, model.embed_prepared(digits.images), "unstructured", 10, 1
+        ),
+        "official, one view": _official(replace(model, views=1)),
+    }
+
+
+def evaluation(model: OneShotModel) -> dict[str, Any]:
+    """The results of `eval-oneshot`."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = RunOptions(Path(folder), report=False)
+        results = evaluate_oneshot(model, open_source("omniglot"), Evaluation(), options)
+    for protocol in (*results["verification"].values(), *results["open_set"].values()):
+        del protocol["roc"]
+    return {key: value for key, value in results.items() if key not in ("data", "folder")}
+
+
+def all_tables(folder: Path) -> dict[str, Any]:
+    return {
+        "evaluation": evaluation(load_model(folder)),
+        "metrics": Run(folder, RunOptions()).metrics(),
+    }

@@ -1,0 +1,82 @@
+"""Stored formats: old files open, and bad ones are named."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from fewshot_jax import FewshotError, Gallery, load_model, storage
+from fewshot_jax.model import SHIPPED
+from tests import support
+from tests.support import glyph
+
+FORMAT_1 = Path(__file__).with_name("formats") / "1"
+DRAWINGS = [glyph(label, 3) for label in range(3)]
+
+
+def test_format_1_models_and_galleries_give_their_recorded_answers():
+    expected = support.read_json(FORMAT_1 / "answers.json")
+    scores = load_model(FORMAT_1 / "oneshot.safetensors").scores(DRAWINGS, DRAWINGS)
+    assert_allclose(scores, expected["scores"], atol=2e-3)
+    probabilities = load_model(FORMAT_1 / "classifier.safetensors").predict_proba(DRAWINGS)
+    assert_allclose(probabilities, expected["probabilities"], atol=2e-3)
+    answers = Gallery.load(FORMAT_1 / "glyphs.gallery").predict(DRAWINGS)
+    assert [each.label for each in answers] == ["glyph 0", "glyph 1", "glyph 2"]
+    assert_allclose([each.confidence for each in answers], expected["confidences"], atol=1e-2)
+
+
+def test_a_format_1_checkpoint_resumes(fewshot):
+    shutil.copytree(FORMAT_1 / "run", "run")
+    flags = "--layers 2x3p --size 16 --hidden 0 --features 4 --steps 3 --loss hscore --no-report"
+    done = fewshot("train-mcr --dataset digits --out run --resume", flags)
+    assert done.status == 0 and "from step 2" in done.err
+
+
+def test_a_saved_model_opens_whole():
+    load_model().save("copy")
+    assert load_model("copy").to_parts()[0] == load_model().to_parts()[0]
+    assert load_model("copy").fingerprint == load_model().fingerprint
+    assert SHIPPED.stat().st_size <= 5_000_000
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-100], "is damaged"),
+        (lambda content: b"", "is damaged"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        (
+            lambda content: content.replace(b'"format_version":"1"', b'"format_version":"9"'),
+            "Upgrade",
+        ),
+    ],
+)
+def test_bad_files_are_named(spoil, message):
+    for name, load in (("oneshot.safetensors", load_model), ("glyphs.gallery", Gallery.load)):
+        Path(name).write_bytes(spoil((FORMAT_1 / name).read_bytes()))
+        with pytest.raises(FewshotError, match=f"{name}.*{message}"):
+            load(name)
+
+
+def test_a_failed_write_leaves_the_old_file(monkeypatch):
+    def full(_):
+        raise OSError("No space left on device")
+
+    Path("file").write_text("old")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError):
+        storage.write_atomically(Path("file"), b"new")
+    assert [path.read_text() for path in Path().iterdir()] == ["old"]
+
+
+def test_an_export_runs_without_this_package(fewshot):
+    assert fewshot("export --out encoder.jax").status == 0
+    np.save("in.npy", load_model().prepare(DRAWINGS))
+    support.python(
+        "import sys, jax, numpy as np; sys.modules['fewshot_jax'] = sys.modules['flax'] = None\n"
+        "encoder = jax.export.deserialize(bytearray(open('encoder.jax', 'rb').read()))\n"
+        "np.save('out.npy', encoder.call(np.load('in.npy')))"
+    )
+    assert_allclose(np.load("out.npy"), load_model().embed(DRAWINGS), atol=1e-4)

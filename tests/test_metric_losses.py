@@ -1,0 +1,118 @@
+"""Each distance and metric loss against loops in float64."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
+from scipy.special import log_softmax
+
+from fewshot_jax import losses
+
+
+@st.composite
+def batches(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 1000)))
+    return rng.normal(size=(9, 4)), np.array([0, 0, 1, *rng.integers(0, 4, 6)])
+
+
+@pytest.mark.parametrize(
+    ("function", "metric"),
+    [
+        (losses.pairwise_l1, "cityblock"),
+        (losses.pairwise_l2, "euclidean"),
+        (losses.pairwise_squared_l2, "sqeuclidean"),
+        (losses.pairwise_cosine, "cosine"),
+    ],
+)
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_distances(function, metric, offset):
+    a, b = np.split(np.float32(np.random.default_rng(0).normal(offset, 1, (12, 6))), [5])
+    assert_allclose(function(a, b), cdist(a, b, metric), rtol=1e-4, atol=1e-5)
+    assert_allclose(function(a), cdist(a, a, metric), rtol=1e-4, atol=1e-5)
+
+
+def test_pair_losses_by_hand():
+    expected = (np.log(1 + np.exp(-2)) + np.log(1 + np.exp(1))) / 2
+    assert_allclose(
+        losses.siamese_loss(np.array([2.0, 1.0]), np.array([1, 0])), expected, rtol=1e-6
+    )
+    a, b = np.zeros((3, 2)), np.array([[3, 4], [0.6, 0.8], [6, 8]])
+    assert_allclose(losses.contrastive_loss(a, b, [True, False, False], margin=3), (25 + 4 + 0) / 6)
+
+
+@given(batches())
+def test_all_pairs(batch):
+    x, labels = batch
+    d, logits = cdist(x, x), x @ x.T
+    same = (labels[:, None] == labels) & ~np.eye(9, dtype=bool)
+    different = labels[:, None] != labels
+    contrastive = (np.mean(d[same] ** 2) + np.mean(np.maximum(2 - d[different], 0) ** 2)) / 4
+    assert_allclose(losses.all_pairs_contrastive_loss(x, labels, margin=2), contrastive, rtol=1e-4)
+    entropy = (
+        np.logaddexp(0, -logits[same]).mean() + np.logaddexp(0, logits[different]).mean()
+    ) / 2
+    assert_allclose(losses.all_pairs_siamese_loss(logits, labels), entropy, rtol=1e-4)
+
+
+def triplets(x, labels, mining):
+    terms = []
+    for anchor, row in enumerate(cdist(x, x)):
+        positives = row[(labels == labels[anchor]) & (np.arange(len(x)) != anchor)]
+        negatives = row[labels != labels[anchor]]
+        if mining == "hard":
+            terms += [positives.max() - negatives.min()] if len(positives) else []
+        else:
+            terms += [p - min(negatives[negatives > p], default=negatives.max()) for p in positives]
+    return np.maximum(np.array(terms) + 0.5, 0).mean()
+
+
+@pytest.mark.parametrize("mining", ["hard", "semihard"])
+@given(batches())
+def test_triplets_and_their_gradient(mining, batch):
+    x, labels = batch
+    both = jax.value_and_grad(losses.triplet_loss)
+    value, gradient = jax.jit(both, static_argnames="mining")(x, labels, margin=0.5, mining=mining)
+    assert_allclose(value, triplets(x, labels, mining), rtol=1e-4, atol=1e-6)
+    step = 1e-7 * np.random.default_rng(0).normal(size=x.shape)
+    change = (triplets(x + step, labels, mining) - triplets(x - step, labels, mining)) / 2
+    assert_allclose(np.sum(gradient * step), change, rtol=1e-3, atol=1e-11)
+
+
+@given(batches())
+def test_supervised_contrastive(batch):
+    x, labels = batch
+    terms = []
+    for anchor, row in enumerate((1 - cdist(x, x, "cosine")) / 0.2):
+        others = np.arange(9) != anchor
+        if (positive := labels[others] == labels[anchor]).any():
+            terms.append(-log_softmax(row[others])[positive].mean())
+    assert_allclose(
+        losses.supervised_contrastive_loss(x, labels, temperature=0.2), np.mean(terms), rtol=1e-4
+    )
+
+
+@given(batches())
+def test_prototypical_with_any_labels(batch):
+    x, labels = batch[0], batch[1] * 100 - 7
+    classes, own = np.unique(labels, return_inverse=True)
+    logits = -cdist(x[::-1], [x[labels == c].mean(0) for c in classes], "sqeuclidean")
+    expected = -log_softmax(logits, 1)[np.arange(9), own].mean()
+    assert_allclose(losses.prototypical_loss(x, labels, x[::-1], labels), expected, rtol=1e-4)
+
+
+@given(batches())
+def test_cosine_softmax(batch):
+    x, labels = batch
+    logits = 8 * (1 - cdist(x, x[:4] + 1, "cosine") - 0.3 * np.eye(4)[labels])
+    expected = -log_softmax(logits, 1)[np.arange(9), labels].mean()
+    assert_allclose(
+        losses.cosine_softmax_loss(x, labels, x[:4] + 1, scale=8, margin=0.3), expected, rtol=1e-4
+    )
+
+
+def test_labels_outside_the_class_vectors_give_nan():
+    for label in (-1, 2):
+        assert np.isnan(losses.cosine_softmax_loss(np.ones((1, 2)), [label], np.eye(2)))

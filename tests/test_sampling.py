@@ -1,0 +1,167 @@
+"""Samplers, augmentation, splits and trials."""
+
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fewshot_jax import FewshotError
+from fewshot_jax.data import samplers, splits
+from fewshot_jax.data.augment import all_orientations, augment
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.sources import open_source
+from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.settings import Augmentation, Preprocessing
+from tests import support
+
+LABELS = np.random.default_rng(0).permutation(np.arange(60) // 5)
+DATA = replace(
+    Dataset.named(np.zeros((60, 4, 4, 1), np.uint8), LABELS), alphabets=("A",) * 7 + ("B",) * 5
+)
+
+
+def test_an_epoch_counts_each_of_103_examples_once():
+    data = Dataset.named(np.zeros(103), np.arange(103) % 7)
+    batches = [samplers.epochs(data, 32, 0)(step) for step in range(8)]
+    first, second = (
+        np.concatenate([b.rows[b.weights] for b in part]) for part in (batches[:4], batches[4:])
+    )
+    assert sorted(first) == sorted(second) == list(range(103)) != list(first) != list(second)
+
+
+def test_distinct_draws_are_uniform():
+    counts = Counter(map(tuple, samplers.distinct(np.random.default_rng(0), np.full(12_000, 4), 2)))
+    assert len(counts) == 12 and all(900 < count < 1100 for count in counts.values())
+
+
+def test_pairs_are_balanced_and_cover_every_same_class_pair():
+    sample, seen = samplers.pairs(DATA, 16, None, None, 1, 0), set()
+    for step in range(30):
+        a, b = sample(step).rows.reshape(2, 8)
+        assert_array_equal(LABELS[a] == LABELS[b], [True] * 4 + [False] * 4)
+        seen |= {frozenset(pair) for pair in zip(a[:4], b[:4], strict=True)}
+    assert len(seen) == 12 * 10 and all(len(pair) == 2 for pair in seen)
+
+
+def test_fixed_copies_repeat_and_include_the_original():
+    sample = samplers.pairs(DATA, 8, 4, 8, 1, 0)
+    first, second = (
+        Counter(
+            x for step in steps for x in zip(sample(step).rows, sample(step).seeds, strict=True)
+        )
+        for steps in (range(9), range(9, 18))
+    )
+    assert first == second and sum(n for (_, seed), n in first.items() if seed == 0) == 8
+
+
+def test_class_batches_hold_distinct_classmates_of_one_alphabet():
+    for step in range(20):
+        batch = samplers.classes(DATA, 12, 3, 8, 1, 0)(step)
+        assert len(set(batch.rows)) == 12 and len(set(batch.orientations)) == 1
+        assert_array_equal(
+            batch.labels, np.tile(LABELS[batch.rows[:4]] * 8 + batch.orientations[:4], 3)
+        )
+        assert len({DATA.alphabets[label] for label in LABELS[batch.rows]}) == 1
+
+
+def test_short_classes_and_alphabets_are_named():
+    with pytest.raises(FewshotError, match="Class 0 has 5 images, 1 short"):
+        samplers.classes(DATA, 12, 6, 1, 0, 0)
+    with pytest.raises(FewshotError, match="Alphabet B has 5 classes, 2 short of 7-way"):
+        trials.draw(DATA, "within-alphabet", 7, 1, 10, 0)
+    with pytest.raises(FewshotError, match="Class 0 has 5 images, 1 short"):
+        trials.draw(DATA, "unstructured", 2, 5, 10, 0)
+
+
+def test_trials_follow_their_protocol():
+    support_rows, queries = trials.draw(DATA, "within-alphabet", 4, 2, 1001, 0)
+    assert queries.size >= 1001
+    assert (LABELS[support_rows] == LABELS[queries][..., None]).all()
+    assert (support_rows != queries[..., None]).all()
+    assert all(len(set(row)) == 4 and len(set(row < 7)) == 1 for row in LABELS[queries])
+    assert any(
+        len(set(row < 7)) == 2
+        for row in LABELS[trials.draw(DATA, "unstructured", 4, 1, 99, 0).queries]
+    )
+
+
+def test_one_seed_gives_the_same_trials_in_another_process():
+    code = (
+        "from tests.test_sampling import *; print(trials.draw(DATA, 'within-alphabet', 4, 1, "
+        "9, 5).queries)"
+    )
+    expected = trials.draw(DATA, "within-alphabet", 4, 1, 9, 5).queries
+    assert support.python(code, PYTHONHASHSEED="123") == f"{expected}\n"
+
+
+def dot(queries, support):
+    return queries @ support.mT
+
+
+def test_constant_scores_get_chance_perfect_ones_everything_and_nan_an_error():
+    episodes = trials.draw(DATA, "unstructured", 5, 1, 100, 0)
+    assert trials.play(dot, np.ones((60, 3)), episodes).summary["mean"] == pytest.approx(1 / 5)
+    assert trials.play(dot, np.eye(12)[LABELS], episodes).summary["mean"] == 1
+    with pytest.raises(FewshotError, match="NaN"):
+        trials.play(dot, np.full((60, 3), np.nan), episodes)
+
+
+def test_the_interval_counts_episodes_not_trials():
+    scores = np.stack([np.eye(20), -np.eye(20)] * 50)
+    assert_allclose(trials.accuracy(scores), (0.5, 1.984 * 0.5 / np.sqrt(99), 2000), rtol=1e-3)
+
+
+def test_roc_and_calibration_error_against_closed_forms():
+    noise = np.random.default_rng(0).normal(size=(2, 50_000))
+    curve = open_set.roc(noise[0] + 2, noise[1])
+    assert_allclose([curve["auroc"], curve["equal_error_rate"]], [0.9214, 0.1587], atol=4e-3)
+    error = open_set.calibration_error(
+        np.array([0.9, 0.9, 0.3, 0.3]), np.array([True, False, False, False])
+    )
+    assert error == pytest.approx((0.4 + 0.3) / 2)
+
+
+@pytest.mark.parametrize("enrolled", [2, 30])
+def test_the_threshold_holds_its_rate_at_any_gallery_size(enrolled):
+    def clusters(seed):
+        rng, labels = np.random.default_rng(seed), np.arange(1500) // 5
+        x = rng.normal(size=(300, 24))[labels] + 0.7 * rng.normal(size=(1500, 24))
+        return x / np.linalg.norm(x, axis=1, keepdims=True), Dataset.named(x, labels)
+
+    calibration = open_set.calibrate(dot, *clusters(0))
+    found = open_set.recognition(
+        dot, *clusters(1), calibration, "unstructured", enrolled, 10_000, 0
+    )
+    assert 0.035 < found["false_accept_rate"] < 0.065 and found["calibration_error"] < 0.03
+
+
+def test_splits_share_nothing(glyphs):
+    source, style = open_source(glyphs), Preprocessing(48)
+    train, held_out, *_ = splits.by_class(source, style, False)
+    assert len(train.class_names) == 10 and not set(train.class_names) & set(held_out.class_names)
+    train, held_out, *_ = splits.by_image(source, style, 0, False)
+    assert list(train.counts) == [8] * 12 and list(held_out.counts) == [2] * 12
+    assert not {x.tobytes() for x in train.images} & {x.tobytes() for x in held_out.images}
+
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (8, 9, 9, 3), np.uint8)
+KEYS = jax.random.split(jax.random.key(0), 8)
+
+
+def test_orientations_are_the_eight_symmetries_and_inactive_rows_keep_still():
+    same = np.repeat(IMAGES[:1], 8, 0)
+    turned = augment(Augmentation(30, elastic=0.2), same, KEYS, np.zeros(8, bool), np.arange(8))
+    expected = {np.rot90(x, k).tobytes() for x in (same[0], same[0, ::-1]) for k in range(4)}
+    assert {np.uint8(np.round(255 * x)).tobytes() for x in turned} == expected
+    assert {np.asarray(x).tobytes() for x in all_orientations(IMAGES[:1])[0]} == expected
+
+
+def test_a_shift_moves_a_dot_within_its_limit():
+    dots = np.zeros((8, 21, 21, 1), np.uint8)
+    dots[:, 10, 10] = 255
+    moved = np.asarray(augment(Augmentation(shift=0.1), dots, KEYS, np.ones(8, bool), None))
+    assert_allclose(moved.sum((1, 2, 3)), 1, atol=1e-5)
+    assert 1 < np.abs(moved.sum((2, 3)) @ np.arange(21) - 10).max() <= 2.1
