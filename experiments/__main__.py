@@ -23,6 +23,7 @@ EXPERIMENTS = (
     "omniglot_recipes",
     "omniglot_losses",
     "shipped",
+    "headline",
     "baselines",
     "koch_replication",
     "koch_heads",

@@ -6,7 +6,7 @@ from experiments.lab import Lab
 from fewshot_jax.recipes import SIAMESE
 from fewshot_jax.settings import SiameseRecipe
 
-_SMALL_STEPS = 5000
+_SMALL_STEPS = 8000
 
 
 def recipe(lab: Lab, **changes: Any) -> SiameseRecipe:
@@ -15,9 +15,9 @@ def recipe(lab: Lab, **changes: Any) -> SiameseRecipe:
         return full.but(**changes)
     small = full.but(
         size=35,
-        layers=("64x4p", "128x3p", "128x2p", "256x2"),
-        features=1024,
-        initializer="koch-gains",
+        layers=("16x4p", "32x3p", "64x2p", "128x2"),
+        features=512,
+        initializer="he",
         steps=_SMALL_STEPS,
         period=_SMALL_STEPS // 100,
         learning_rate=1e-2,

@@ -1,36 +1,26 @@
 """The classifier recipes on MNIST."""
 
-from experiments.lab import Lab, Outputs, accuracy, budget
+from experiments.lab import Lab, Outputs, Record, accuracy, budget
 from fewshot_jax.recipes import MCR
 from fewshot_jax.reporting.tables import LOSS_NAMES, Table
+
+PLAN = (("sprint", 5, "hscore"), ("fast", 3, "both"), ("best", 2, "hscore"))
+
+
+def runs(lab: Lab) -> dict[str, list[Record]]:
+    return {
+        name: lab.seeds(f"mnist-{name}", seeds, MCR[name].but(loss=loss), "mnist")
+        for name, seeds, loss in PLAN
+    }
 
 
 def build(lab: Lab) -> Outputs:
     rows = []
-    for name, seeds, losses in (
-        ("sprint", 5, "hscore"),
-        ("fast", 3, "both"),
-        ("best", 2, "hscore"),
-    ):
-        runs = lab.seeds(f"mnist-{name}", seeds, MCR[name].but(loss=losses), "mnist")
-        for loss in runs[0]["models"] if runs else ():
-            ours = accuracy(runs, "models", loss, "accuracy", digits=2)
-            rows.append(
-                [
-                    f"`{name}`",
-                    LOSS_NAMES[loss],
-                    ours,
-                    str(len(runs)),
-                    f"{MCR[name].epochs:g}",
-                    budget(runs, "models", loss),
-                ]
-            )
+    for name, found in runs(lab).items():
+        for loss in found[0]["models"] if found else ():
+            ours = accuracy(found, "models", loss, "accuracy", digits=2)
+            size = [str(len(found)), f"{MCR[name].epochs:g}", budget(found, "models", loss)]
+            rows.append([f"`{name}`", LOSS_NAMES[loss], ours, *size])
     header = ["recipe", "loss", "MNIST test accuracy, %", "seeds", "epochs", "training"]
-    return {
-        "mnist": Table(
-            "",
-            header,
-            rows,
-            "Affine jitter in training (`best`: elastic too); one model, one view.",
-        )
-    }
+    note = "Affine jitter in training (`best`: elastic too); one model, one view."
+    return {"mnist": Table("", header, rows, note)}

@@ -7,7 +7,7 @@ from fewshot_jax.recipes import SIAMESE
 from fewshot_jax.reporting.tables import Table
 from fewshot_jax.settings import SiameseLoss
 
-RECIPE = SIAMESE["fast"].but(steps=800, composites=0, validate_every=0)
+RECIPE = SIAMESE["fast"].but(steps=600, composites=0, validate_every=0)
 
 
 def build(lab: Lab) -> Outputs:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 _MCR_FAST = MCRRecipe(
-    Architecture(("24x5p", "48x3p", "64x3"), 16, 128, "valid", initializer="small-output"),
+    Architecture(("32x5p", "64x3p", "96x3"), 16, 128, "valid", initializer="small-output"),
     Preprocessing(28, 1, "digits"),
     Augmentation(rotation=8, shear=0.05, zoom=0.08, shift=0.05),
     Optimization("muon", 1e-2, weight_decay=0.05),
@@ -27,8 +27,15 @@ _MCR_FAST = MCRRecipe(
 )
 MCR = {
     "fast": _MCR_FAST,
-    "sprint": _MCR_FAST.but(epochs=1),
-    "best": _MCR_FAST,
+    "sprint": _MCR_FAST.but(layers=("24x5p", "48x3p", "64x3"), epochs=1, learning_rate=1.2e-2),
+    "best": _MCR_FAST.but(
+        layers=("32x5p", "64x3", "64x3p", "128x3", "128x3p"),
+        padding="same",
+        rotation=12,
+        zoom=0.12,
+        elastic=0.04,
+        epochs=18,
+    ),
     "paper": MCRRecipe(
         Architecture(("32x3", "64x3p"), 128, padding="valid", batch_norm=False, dropout=0.25),
         optimization=Optimization("adadelta", 1.0),

@@ -99,7 +99,7 @@ class Architecture(Settings):
     """Dropout after the convolutions."""
     output: Literal["linear", "norm", "sigmoid"] = "linear"
     """What follows the last dense layer; norm is batch norm."""
-    initializer: Literal["glorot", "small-output", "koch", "koch-gains"] = "glorot"
+    initializer: Literal["glorot", "small-output", "he", "koch"] = "glorot"
     """Initial weights."""
 
     def __post_init__(self) -> None:

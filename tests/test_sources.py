@@ -107,7 +107,8 @@ def test_omniglot_keeps_alphabet_and_drawer_and_two_first_runs_do_not_collide(tm
         archive.writestr("__MACOSX/set/Greek/character01/._0001_01.png", "litter")
         for number in range(8):
             glyph(number).save(content := io.BytesIO(), "PNG")
-            name = f"set/{['Greek', 'Latin'][number // 4]}/character0{number // 2 % 2 + 1}/0001_0{number % 2 + 1}.png"
+            character = f"{['Greek', 'Latin'][number // 4]}/character0{number // 2 % 2 + 1}"
+            name = f"set/{character}/0001_0{number % 2 + 1}.png"
             archive.writestr(name, content.getvalue())
     code = (
         "from tests.test_sources import *\n"

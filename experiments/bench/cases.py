@@ -1,6 +1,7 @@
 """What is timed, and against whom."""
 
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +76,12 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
         "processes", "`sprint`, warm cache", lambda seed: sprint(seed, False), speedrun, 5, True
     )
     yield Case("processes", "`sprint`, cold cache", lambda seed: sprint(seed, True), speedrun)
+
+    def whole(*arguments: str) -> Contender:
+        return lambda _: fewshot(*arguments, "--out", tempfile.mkdtemp(dir=scratch))
+
+    for command in ("demo", "train-mcr", "eval-oneshot", "train-siamese"):
+        yield Case("processes", f"`{command}`, defaults", whole(command), {})
 
     def python(code: str) -> Contender:
         return lambda _: process([sys.executable, "-c", code])[0]

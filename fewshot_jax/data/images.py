@@ -107,8 +107,8 @@ def _opaque(image: Image.Image) -> Image.Image:
     return paper
 
 
-def decode(source: ImageLike, channels: int, size: int = _DECODED_SIDE) -> Image.Image:
-    """An upright, opaque, 8-bit image, cheaply reduced where it is far above `size` pixels."""
+def decode(source: ImageLike, size: int = _DECODED_SIDE) -> Image.Image:
+    """An upright 8-bit grey or RGB image, cheaply reduced where it is far above `size` pixels."""
     try:
         if isinstance(source, np.ndarray):
             image = Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
@@ -122,7 +122,7 @@ def decode(source: ImageLike, channels: int, size: int = _DECODED_SIDE) -> Image
             image = image.getchannel("L")
         if image.has_transparency_data:
             image = _opaque(image)
-        image = image.convert("L" if channels == 1 else "RGB")
+        image = image.convert("L" if image.mode in ("1", "L") else "RGB")
     except Image.UnidentifiedImageError:
         raise FewshotError("it is not a PNG, JPEG, BMP, TIFF, WebP, GIF or PPM image") from None
     except FewshotError:
@@ -133,14 +133,22 @@ def decode(source: ImageLike, channels: int, size: int = _DECODED_SIDE) -> Image
     return image.reduce(factor) if (factor := min(image.size) // size) > 1 else image
 
 
+def ink_in_grey(image: Image.Image) -> np.ndarray:
+    """Brightness; or one colour channel, where ink and paper differ in little but colour."""
+    if image.mode == "L":
+        return np.asarray(image)
+    bands = [np.asarray(band) for band in (image.convert("L"), *image.split())]
+    return bands[np.argmax([np.ptp(band) for band in bands] * np.array([3, 1, 1, 1]))]
+
+
 def prepare_one(source: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     """(size, size, channels) uint8. The error, if any, gives the cause without the name."""
     size, framing = preprocessing.size, preprocessing.framing
     if framing == "pixels":
-        image = decode(source, preprocessing.channels, 4 * size)
+        image = decode(source, 4 * size).convert("L" if preprocessing.channels == 1 else "RGB")
         image = image.resize((size, size), Image.Resampling.BILINEAR)
         return np.asarray(image).reshape(size, size, -1)
-    grey = np.asarray(decode(source, 1))
+    grey = ink_in_grey(decode(source))
     if framing == "strokes":
         return ink.as_strokes(grey, size)[..., None]
     if grey.shape == (size, size):

@@ -11,8 +11,8 @@ from fewshot_jax.errors import FewshotError
 _WORKING_SIDE = 96
 _MIN_CONTRAST = 12  # grey levels
 _AROUND = np.array([[-1, -1, -1, 0, 0, 1, 1, 1], [-1, 0, 1, -1, 1, -1, 0, 1]])[..., None]
-_EVENING = 0.3
-_SOLID_WIDTH = 0.4  # of the drawing's extent: a "pen" this wide is a filled shape
+# As shares of a drawing's extent: the widest that pens come, and where filled shapes begin.
+_THICKEST_PEN, _SOLID_PEN = 0.22, 0.3
 
 
 def _paper_is_flat(grey: np.ndarray) -> float | None:
@@ -23,7 +23,7 @@ def _paper_is_flat(grey: np.ndarray) -> float | None:
         return None
     # A drawing cropped to its own outline, such as a box, has ink all round the border.
     near = (grey >= level - 2) & (grey <= level + 2)
-    return float(level) if np.count_nonzero(near) > 0.4 * grey.size else None
+    return float(level) if np.count_nonzero(near) > 0.3 * grey.size else None
 
 
 def _against_uneven_paper(grey: np.ndarray) -> np.ndarray:
@@ -37,13 +37,12 @@ def _against_uneven_paper(grey: np.ndarray) -> np.ndarray:
     light_ink = np.sum(departures**3) > 0 if min(grey.shape) > 16 else np.mean(grey) < 128
     x = ndimage.gaussian_filter(grey.astype(np.float32), min(max(grey.shape) / 400, 1))
     x = 255 - x if light_ink else x
-    reach = max(max(grey.shape) // 6, 3)
+    reach = max(min(max(grey.shape) // 5, 12), max(grey.shape) // 16, 3)  # Wider than a pen.
     closed = ndimage.grey_closing(np.pad(x, reach, mode="edge"), 2 * reach + 1)
     paper = closed[reach:-reach, reach:-reach]
     # Light multiplies, so dark ink in a shadow counts relative to the paper there.
     contrast = (paper - x) * (1 if light_ink else (paper.max() + 16) / (paper + 16))
-    noise = np.quantile(contrast, 0.25)
-    return np.where(contrast > 3 * noise, contrast - noise, 0)
+    return np.maximum(contrast - np.median(contrast), 0)  # Grain lifts the paper's estimate.
 
 
 def find_ink(grey: np.ndarray) -> np.ndarray:
@@ -52,7 +51,7 @@ def find_ink(grey: np.ndarray) -> np.ndarray:
     contrast = _against_uneven_paper(grey) if level is None else np.abs(grey - np.float32(level))
     if contrast.max() < _MIN_CONTRAST:
         raise FewshotError("it is blank: no ink stands out from the background")
-    return contrast / contrast.max()
+    return (contrast / contrast.max()).astype(np.float32, copy=False)
 
 
 def _cropped(ink: np.ndarray, threshold: float) -> np.ndarray:
@@ -62,33 +61,39 @@ def _cropped(ink: np.ndarray, threshold: float) -> np.ndarray:
 
 def _stroke_mask(ink: np.ndarray) -> np.ndarray:
     """The ink as a cropped mask, near the working size."""
-    ink = _cropped(ink, 0.4)
+    # Half of a typical stroke's strength: crossings are darker than a thin line, and set the peak.
+    inked = ink[ink > 0.2]
+    threshold = np.partition(inked, 3 * len(inked) // 4)[3 * len(inked) // 4] * 0.45
+    ink = _cropped(ink, threshold)
     side = max(ink.shape)
-    if side < _WORKING_SIDE // 4:
+    if side < _WORKING_SIDE // 3:
         zoom = _WORKING_SIDE // 2 // side + 1
         size = (zoom * ink.shape[1], zoom * ink.shape[0])
-        larger = Image.fromarray(ink.astype(np.float32)).resize(size, Image.Resampling.BICUBIC)
-        return np.asarray(larger) > 0.5
+        return np.asarray(Image.fromarray(ink).resize(size, Image.Resampling.BICUBIC)) > threshold
+    mask = ink > threshold
     if side < 2 * _WORKING_SIDE:
-        return ink > 0.4
+        return mask
     # Any ink in a block keeps it, so that a hairline survives.
-    return (
-        np.asarray(Image.fromarray((ink > 0.4).astype(np.float32)).reduce(side // _WORKING_SIDE))
-        > 0
+    return np.asarray(Image.fromarray(mask.astype(np.float32)).reduce(side // _WORKING_SIDE)) > 0
+
+
+def _outline(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """The mask with a margin, its edge, and its typical width as a share of its extent."""
+    padded = np.zeros((mask.shape[0] + 2, mask.shape[1] + 2), bool)
+    padded[1:-1, 1:-1] = mask
+    edge = padded.copy()
+    edge[1:-1, 1:-1] &= ~(
+        padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
     )
+    return padded, edge, float(2 * mask.sum() / edge.sum() / max(mask.shape))
 
 
 def centre_lines(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Points (2, n) along the strokes, or round a filled shape, and the length each stands for."""
     from skimage.morphology import skeletonize
 
-    cropped = _stroke_mask(find_ink(grey))
-    mask = np.zeros((cropped.shape[0] + 2, cropped.shape[1] + 2), bool)
-    mask[1:-1, 1:-1] = cropped
-    lines = skeletonize(mask)
-    if np.count_nonzero(mask) > _SOLID_WIDTH * max(cropped.shape) * np.count_nonzero(lines):
-        inside = mask[:-2, 1:-1] & mask[2:, 1:-1] & mask[1:-1, :-2] & mask[1:-1, 2:]
-        lines = np.pad(cropped & ~inside, 1)
+    mask, edge, pen = _outline(_stroke_mask(find_ink(grey)))
+    lines = edge if pen > _SOLID_PEN else skeletonize(mask)
     rows, columns = np.nonzero(lines)
     neighbours = lines[rows + _AROUND[0], columns + _AROUND[1]]
     # Thinning eats into the ends of strokes, and leaves one faint point of a dot: give that back.
@@ -112,10 +117,8 @@ def _draw(
 def as_strokes(grey: np.ndarray, size: int) -> np.ndarray:
     """Light strokes on black, centred on their mean and scaled by their spread."""
     points, lengths = centre_lines(grey)
-    variances = points.var(1, keepdims=True) + 1
-    # Part of the way to equal spread on both axes: people vary in how tall they draw a character.
-    spread = variances.mean() ** (0.5 - _EVENING / 2) * variances ** (_EVENING / 2)
-    zoom = np.minimum(0.2 * size / spread, 0.5 * size / (np.abs(points).max(1, keepdims=True) + 1))
+    spread, reach = np.sqrt(points.var() + 1), np.abs(points).max(1, keepdims=True) + 1
+    zoom = np.minimum(0.2 * size / spread, 0.5 * size / reach)
     image = _draw(points, lengths, zoom, (size - 1) / 2, size, pen=0.022 * size)
     return (np.tanh(image) * 255).astype(np.uint8)
 
@@ -145,7 +148,6 @@ def is_line_drawing(grey: np.ndarray) -> bool:
         ink = find_ink(grey)
     except FewshotError:
         return False
-    mask = _cropped(ink, 0.4) > 0.2
-    edges = np.count_nonzero(np.diff(mask, axis=0)) + np.count_nonzero(np.diff(mask, axis=1))
-    pen = 2 * mask.sum() / max(int(edges), 1) / max(mask.shape)
-    return bool(np.mean(ink > 0.1) < 0.25 and pen < 0.17)
+    faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
+    thin = _outline(_cropped(ink, 0.2) > 0.2)[2] < _THICKEST_PEN
+    return bool(faint < 0.25 and strong > 0.45 * faint and thin)

@@ -99,6 +99,14 @@ def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Data
     return cached(f"omniglot-{config}", preprocessing, build)
 
 
+def _inspect(item: images.ImageLike) -> tuple[int, bool, bool]:
+    """An image's longer side, whether it has colour, and whether it is a line drawing."""
+    with images.naming(item):
+        image = images.decode(item)
+    colourful = np.ptp(np.atleast_3d(np.asarray(image)), axis=2).max() > 24
+    return max(image.size), colourful, ink.is_line_drawing(images.ink_in_grey(image))
+
+
 def _described(
     name: str,
     count: int,
@@ -107,13 +115,8 @@ def _described(
     label: Callable[[str], Dataset],
 ) -> Source:
     """A source from a way to fetch raw images by row, and a way to label a split."""
-    sample = []
-    for item in fetch("train", np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)):
-        with images.naming(item):
-            sample.append(images.decode(item, 3, 256))
-    colourful = any(np.ptp(np.asarray(image), axis=2).max() > 24 for image in sample)
-    drawings = np.mean([ink.is_line_drawing(np.asarray(image.convert("L"))) for image in sample])
-    side = int(np.median([max(image.size) for image in sample]))
+    sample = fetch("train", np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int))
+    sides, colourful, drawings = zip(*map(_inspect, sample), strict=True)
 
     def read(split: str, preprocessing: Preprocessing) -> Dataset:
         def pixels(rows: np.ndarray) -> np.ndarray:
@@ -122,8 +125,10 @@ def _described(
         data = label(split)
         return replace(data, images=LazyImages(pixels, np.arange(len(data))))
 
-    kind: Kind = "ink" if drawings > 0.7 else "photo"
-    return Source(name, kind, side, 3 if colourful else 1, count, splits, read)
+    kind: Kind = "ink" if np.mean(drawings) > 0.6 else "photo"
+    return Source(
+        name, kind, int(np.median(sides)), 3 if any(colourful) else 1, count, splits, read
+    )
 
 
 def _listed(name: str, items: np.ndarray, classes: Sequence[Any] | np.ndarray) -> Source:

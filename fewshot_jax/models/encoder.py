@@ -24,10 +24,6 @@ def _normal(mean: float, deviation: float) -> Initializer:
     )
 
 
-def _gain(gain: float) -> Initializer:
-    return nn.initializers.variance_scaling(gain**2, "fan_in", "normal")
-
-
 _GLOROT = nn.initializers.glorot_uniform()
 _SMALL = nn.initializers.variance_scaling(0.02, "fan_in", "uniform")
 # For convolutions, the last dense layer, and biases.
@@ -35,8 +31,7 @@ _INITIALIZERS: dict[str, tuple[Initializer, Initializer, Initializer]] = {
     "glorot": (_GLOROT, _GLOROT, nn.initializers.zeros),
     "small-output": (_GLOROT, _SMALL, nn.initializers.zeros),
     "koch": (_normal(0, 0.01), _normal(0, 0.2), _normal(0.5, 0.01)),
-    # Koch's fixed deviations starve a smaller network of signal. These keep his layers' gains.
-    "koch-gains": (_gain(0.45), _gain(19.2), _normal(0.5, 0.01)),
+    "he": (nn.initializers.he_normal(), nn.initializers.he_normal(), nn.initializers.zeros),
 }
 
 

@@ -58,10 +58,12 @@ def restore(folder: Path, step: int, like: Any) -> Any:
     path = folder / str(step)
     try:
         with _manager(folder) as manager:
-            about = manager.restore(step, ocp.args.Composite(about=ocp.args.JsonRestore())).about
+            about = manager.restore(
+                step, args=ocp.args.Composite(about=ocp.args.JsonRestore())
+            ).about
             storage.require_known_version(about["format_version"], path)
             arrays = manager.restore(
-                step, ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
+                step, args=ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
             ).arrays
         arrays = {name: np.asarray(array) for name, array in arrays.items()}
         if storage.digest(step, arrays) != about["sha256"]:

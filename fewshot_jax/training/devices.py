@@ -1,5 +1,6 @@
 """Everything that knows about devices and hosts: `pmap`, shards, and agreement between hosts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,10 +34,14 @@ def device_rows(x: Array) -> Array:
     return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * share, share)
 
 
+@functools.cache
+def _placer() -> Callable[..., Any]:
+    return jax.pmap(lambda x, _: x, AXIS, in_axes=(None, 0), out_axes=None)
+
+
 def replicate(tree: Tree) -> Tree:
     """A copy on every device, placed as `parallel` returns it, so that it compiles once."""
-    place = jax.pmap(lambda x, _: x, AXIS, in_axes=(None, 0), out_axes=None)
-    return place(tree, np.zeros(jax.local_device_count(), np.int32))
+    return _placer()(tree, np.zeros(jax.local_device_count(), np.int32))
 
 
 def parallel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from fewshot_jax.settings import MCRRecipe, SiameseRecipe
 from fewshot_jax.training.step import Metrics, Task
 
 _GLOROT = jax.nn.initializers.glorot_uniform()
+_SCALES = {"cosine-softmax": 20.0, "prototypical": 15.0, "hscore-table": 100.0}
 
 
 def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
@@ -63,22 +64,20 @@ def _on_given_pairs(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) ->
 
 
 def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) -> Metrics:
-    labels, margin, scale = batch.labels, _given(margin=recipe.margin), recipe.scale
-    count = len(f) // recipe.examples
+    labels, margin = batch.labels, _given(margin=recipe.margin)
+    scale, count = recipe.scale or _SCALES.get(recipe.loss, 30.0), len(f) // recipe.examples
     unit = losses.normalize(f)
-    # On a sphere of fixed radius, the H-score cannot spend its effort on the lengths.
-    sphere = unit * (scale or 30.0) ** 0.5
+    # On a sphere of fixed radius, a loss cannot spend its effort on the lengths.
+    sphere = unit * scale**0.5
     views = list(sphere.reshape(recipe.examples, count, -1))
     first, others = jnp.tile(views[0], (recipe.examples - 1, 1)), sphere[count:]
     choices: dict[str, Callable[[], Array]] = {
         "cosine-softmax": lambda: losses.cosine_softmax_loss(
-            f, labels, head["table"], **margin, **_given(scale=scale)
+            f, labels, head["table"], scale=scale, **margin
         ),
-        "supcon": lambda: losses.supervised_contrastive_loss(
-            f, labels, **_given(temperature=scale and 1 / scale)
-        ),
+        "supcon": lambda: losses.supervised_contrastive_loss(f, labels, temperature=1 / scale),
         "prototypical": lambda: losses.prototypical_loss(
-            others / 2, labels[count:], views[0] / 2, labels[:count]
+            others, labels[count:], views[0], labels[:count]
         ),
         "triplet-hard": lambda: losses.triplet_loss(unit, labels, mining="hard", **margin),
         "triplet-semihard": lambda: losses.triplet_loss(unit, labels, mining="semihard", **margin),
@@ -90,10 +89,7 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) -> Met
         "hscore-nested": lambda: -losses.two_view_hscore(first, others, nested=True) / f.shape[1],
         "hscore-table": lambda: (
             -losses.label_hscore(
-                sphere,
-                labels,
-                losses.normalize(head["table"]) * (scale or 30.0) ** 0.5,
-                center=True,
+                sphere, labels, losses.normalize(head["table"]) * scale**0.5, center=True
             )
         ),
         "soft-hgr": lambda: -losses.multimodal_hscore(views),
