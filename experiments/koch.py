@@ -6,7 +6,7 @@ from experiments.lab import Lab
 from fewshot_jax.recipes import SIAMESE
 from fewshot_jax.settings import SiameseRecipe
 
-_SMALL_STEPS = 8000
+_SMALL_STEPS = 6000
 
 
 def recipe(lab: Lab, **changes: Any) -> SiameseRecipe:

@@ -77,5 +77,5 @@ def evaluation(model: OneShotModel) -> dict[str, Any]:
 def all_tables(folder: Path) -> dict[str, Any]:
     return {
         "evaluation": evaluation(load_model(folder)),
-        "metrics": Run(folder, RunOptions()).metrics(),
+        "metrics": Run(folder, {}, RunOptions()).metrics(),
     }

@@ -7,7 +7,7 @@ from fewshot_jax.reporting.tables import Table
 from fewshot_jax.settings import Augmentation
 
 FAST, BEST = SIAMESE["fast"], SIAMESE["best"]
-FIVE_ALPHABETS = FAST.but(composites=8)
+FIVE_ALPHABETS = FAST.but(composites=4, steps=1500)
 PLAIN = FAST.but(augmentation=Augmentation(), orientations=1, views=1, composites=0, steps=1000)
 COLUMNS = (
     "official",

@@ -1,6 +1,7 @@
 """Trained models: what they do, and their file."""
 
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -42,6 +43,10 @@ class Model:
     @property
     def name(self) -> str:
         return "the shipped encoder" if self.path == SHIPPED else str(self.path or "(not saved)")
+
+    @property
+    def has_numbered_classes(self) -> bool:
+        return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.class_names)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -166,8 +171,11 @@ class Classifier(Model):
         return self.probabilities(self.embed(images))
 
     def predict(self, images: Any) -> np.ndarray:
-        """The best class of each image, as its index in `class_names`."""
-        return self.predict_proba(images).argmax(1)
+        """The best class of each image: a number if the classes are numbers, or else its name."""
+        names = np.array(self.class_names)
+        return (names.astype(int) if self.has_numbered_classes else names)[
+            self.predict_proba(images).argmax(1)
+        ]
 
     def _own_header(self) -> dict[str, Any]:
         return {"known_threshold": self.known_threshold}

@@ -34,7 +34,7 @@ MCR = {
         rotation=12,
         zoom=0.12,
         elastic=0.04,
-        epochs=18,
+        epochs=15,
     ),
     "paper": MCRRecipe(
         Architecture(("32x3", "64x3p"), 128, padding="valid", batch_norm=False, dropout=0.25),
@@ -60,7 +60,9 @@ _SIAMESE_FAST = SiameseRecipe(
 )
 SIAMESE = {
     "fast": _SIAMESE_FAST,
-    "best": _SIAMESE_FAST,
+    "best": _SIAMESE_FAST.but(
+        layers=("32x5p", "96x3p", "128x3", "128x3", "160x3p"), steps=7000, validate_every=1000
+    ),
     "koch": SiameseRecipe(
         Architecture(
             ("64x10p", "128x7p", "128x4p", "256x4"),

@@ -20,8 +20,8 @@ _NOT_FLAGS = {"command": "the command", "labels": "the checksum of the training 
 class Run:
     """An open run. One without a folder, as on all hosts but the first, keeps nothing."""
 
-    def __init__(self, folder: Path | None, options: RunOptions) -> None:
-        self.folder, self.options = folder, options
+    def __init__(self, folder: Path | None, config: dict[str, Any], options: RunOptions) -> None:
+        self.folder, self.config, self.options = folder, config, options
         self._board: Any = None
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -70,7 +70,8 @@ def _summary_writer() -> Any:
 
 def _default_folder(name: str, resume: bool) -> Path:
     """runs/NAME-1, -2, …: a new one, or the latest to resume."""
-    suffixes = (path.name.removeprefix(f"{name}-") for path in Path("runs").glob(f"{name}-*"))
+    earlier = (path.parent.name for path in Path("runs").glob(f"{name}-*/config.json"))
+    suffixes = (folder.removeprefix(f"{name}-") for folder in earlier)
     last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     for number in itertools.count(max(last, 1) if resume else last + 1):
         with contextlib.suppress(FileExistsError):
@@ -110,7 +111,7 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise FewshotError(f"Another run is using {folder}. Choose another --out.") from None
-    with lock, contextlib.closing(Run(folder, options)) as run:
+    with lock, contextlib.closing(Run(folder, config, options)) as run:
         if not _contents(folder):
             versioned = {"format_version": storage.FORMAT_VERSION, **config}
             storage.write_json(folder / "config.json", versioned)
@@ -121,8 +122,8 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
             raise FewshotError(f"{folder} is not empty. Choose another --out{hint}.")
         try:
             yield run
-        except FewshotError:
-            # A run that was refused before its first step should not block the corrected one.
+        except (FewshotError, KeyboardInterrupt):
+            # A run that ended before its first step should not block the next try.
             if _contents(folder) == ["config.json"]:
                 (folder / "config.json").unlink()
             raise

@@ -5,12 +5,15 @@ import socket
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
 
 from tests import support
 
+# The models here are tiny, so compiling takes longer than running.
+jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("quick")
 

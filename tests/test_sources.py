@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fewshot_jax import FewshotError
 from fewshot_jax.data import archives
@@ -158,3 +159,36 @@ def test_a_bad_npz_is_explained(arrays, message):
     np.savez("bad.npz", **arrays)
     with pytest.raises(FewshotError, match=message):
         open_source("bad.npz")
+
+
+@pytest.mark.parametrize("encoding", ["png", "plain"])
+def test_users_builders_may_store_images_as_tfds_does(encoding, tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    image = (
+        tfds.features.Image()
+        if encoding == "png"
+        else tfds.features.Tensor(shape=(28, 28, 3), dtype=np.uint8)
+    )
+    features = tfds.features.FeaturesDict(
+        {"image": image, "label": tfds.features.ClassLabel(num_classes=10)}
+    )
+
+    def examples(_):
+        for row, digit in enumerate(DIGITS):
+            Image.fromarray(digit).convert("RGB").save(path := tmp_path / f"{row}.png")
+            pixels = path if encoding == "png" else np.asarray(Image.open(path))
+            yield row, {"image": pixels, "label": row % 10}
+
+    members = {
+        "__module__": __name__,
+        "VERSION": "1.0.0",
+        "_info": lambda self: tfds.core.DatasetInfo(
+            builder=self, features=features, disable_shuffling=True
+        ),
+        "_split_generators": lambda self, _: {"train": examples(self)},
+        "_generate_examples": examples,
+    }
+    type(f"Own{encoding}", (tfds.core.GeneratorBasedBuilder,), members)
+    assert_loads(f"tfds:own{encoding}")

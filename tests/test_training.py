@@ -112,6 +112,7 @@ def test_train_mcr_learns_compiles_its_step_once_and_fills_its_folder(fewshot, g
     assert_allclose(probabilities.sum(1), 1, atol=1e-5)
     assert_allclose(model.predict_proba(images[17:18]), probabilities[17:18], atol=1e-3)
     assert_allclose(model.predict_proba(images[::-1]), probabilities[::-1], atol=1e-3)
+    assert list(model.predict(images[[0, 119]])) == ["glyph 0", "glyph 11"]
     support.glyph(3, side=400, pen=12).save("big.png")
     assert json.loads(fewshot("predict run big.png --format json").out)["label"] == "glyph 3"
 

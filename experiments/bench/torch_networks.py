@@ -1,7 +1,6 @@
 """The library's encoders, augmentation and Muon in PyTorch, as a careful user would write them."""
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True
 torch.set_float32_matmul_precision("high")  # As JAX's default on a GPU.
 torch.set_flush_denormal(True)  # As XLA does on a CPU.
-torch.set_num_threads(getattr(os, "process_cpu_count", os.cpu_count)() or 1)
 
 
 class _Flatten(nn.Module):

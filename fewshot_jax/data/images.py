@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from fewshot_jax.settings import Preprocessing
 
 MAX_PIXELS = 250_000_000  # Phone cameras reach 200 million.
 _DECODED_SIDE = 1024
+_PILLOW_SETTINGS = threading.Lock()
 # Only decoders that parse: Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _SUFFIXES = {
@@ -70,22 +72,28 @@ def labelled_files(folder: Path) -> list[tuple[Path, str]]:
     return files
 
 
+@contextlib.contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """Pillow's pixel limit is below a phone camera's, and can only be set for the whole process."""
+    with _PILLOW_SETTINGS, warnings.catch_warnings(action="ignore"):
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
 def _open(path: str | os.PathLike[str], size: int) -> Image.Image:
     if Path(path).stat().st_size == 0:
         raise FewshotError("the file is empty")
-    # Pillow's own limit is below a phone camera's, and can only be set for the whole process.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise FewshotError(
-                    f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
-                )
-            image.draft(None, (size, size))
-            image.load()
-            return image
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
+    with _without_pillows_limit(), Image.open(path, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise FewshotError(
+                f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
+            )
+        image.draft(None, (size, size))
+        image.load()
+        return image
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -89,10 +89,13 @@ def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Data
         from fewshot_jax.data.tfds_source import Records
 
         pixels, names, drawers = [], [], []
-        for record in Records(f"fewshot_omniglot/{config}").scan("train"):
-            pixels.append(images.prepare_one(record["image"], preprocessing))
-            names.append((record["alphabet"] + b"/" + record["character"]).decode())
-            drawers.append(record["drawer"])
+        records = Records(f"fewshot_omniglot/{config}")
+        for image, drawer, *name in records.scan(
+            "train", "image", "drawer", "alphabet", "character"
+        ):
+            pixels.append(images.prepare_one(image, preprocessing))
+            names.append(b"/".join(name).decode())
+            drawers.append(drawer)
         data = Dataset.named(np.stack(pixels), names, drawers=np.array(drawers, np.int32))
         return replace(data, alphabets=tuple(name.split("/")[0] for name in data.class_names))
 
@@ -174,17 +177,17 @@ def _tfds(name: str) -> Source:
         raise FewshotError(f"{name} needs a train split, an `image` feature and a class `label`.")
 
     def label(split: str) -> Dataset:
-        labels = np.fromiter((record["label"] for record in records.scan(split)), np.int32)
+        labels = np.fromiter((label for [label] in records.scan(split, "label")), np.int32)
         return Dataset(np.empty(0), labels, tuple(names))
 
     def fetch(split: str, rows: np.ndarray) -> Any:
-        found = [record["image"] for record in records.read(split, rows)]
+        found = [image for [image] in records.read(split, rows, "image")]
         return np.stack(found) if len({image.shape for image in found}) == 1 else found
 
     # Some test splits withhold their labels.
     splits = tuple(
         split
         for split in ("train", "test", "validation")
-        if split in records.splits and records.read(split, np.arange(1))[0]["label"] >= 0
+        if split in records.splits and records.read(split, np.arange(1), "label")[0][0] >= 0
     )
     return _described(name, len(records.splits["train"]), splits, fetch, label)

@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
 
 from fewshot_jax.data import builders  # noqa: F401  (importing registers them)
 from fewshot_jax.data.cache import data_folder
@@ -61,11 +62,23 @@ class Records:
                     builder.download_and_prepare(download_config=config)
             self.features, self.splits = builder.info.features, builder.as_data_source()
 
-    def read(self, split: str, rows: np.ndarray) -> list[dict[str, Any]]:
-        with _explained(self.name, self.folder):
-            return list(self.splits[split].__getitems__(rows.tolist()))
+    def _decode(self, name: str, stored: Any) -> Any:
+        feature = self.features[name]
+        if not stored.bytes_list.value:
+            return np.array(stored.int64_list.value, feature.np_dtype).reshape(feature.shape)
+        content = stored.bytes_list.value[0]
+        return feature.decode_example_np(content) if feature.shape else content
 
-    def scan(self, split: str) -> Iterator[dict[str, Any]]:
+    def read(self, split: str, rows: np.ndarray, *names: str) -> list[list[Any]]:
+        """These features of each row. tfds would decode them all, at several times the cost."""
+        with _explained(self.name, self.folder):
+            records = self.splits[split].data_source.__getitems__(rows.tolist())
+            parsed = (
+                tf_example_pb2.Example.FromString(record).features.feature for record in records
+            )
+            return [[self._decode(name, stored[name]) for name in names] for stored in parsed]
+
+    def scan(self, split: str, *names: str) -> Iterator[list[Any]]:
         count = len(self.splits[split])
         for start in range(0, count, _CHUNK):
-            yield from self.read(split, np.arange(start, min(start + _CHUNK, count)))
+            yield from self.read(split, np.arange(start, min(start + _CHUNK, count)), *names)

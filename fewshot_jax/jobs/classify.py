@@ -86,10 +86,7 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
             "validation": _predict(_classifier(recipe, loss, train, weights, {}), held_out)[1].mean
         }
 
-    with common.training_run("train-mcr", tasks[losses[0]], source, split, options) as (
-        run,
-        config,
-    ):
+    with common.training_run("train-mcr", tasks[losses[0]], source, split, options) as run:
         models: dict[str, Classifier] = {}
         for loss, task in tasks.items():
             file_name = f"{loss}.safetensors" if models else FILE_NAME
@@ -127,4 +124,4 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
                 parts += sections.classifier_mistakes(tables.LOSS_NAMES[loss], held_out, values)
             return parts
 
-        return common.finish(run, config, results, report)
+        return common.finish(run, results, report)

@@ -17,6 +17,7 @@ from fewshot_jax.reporting.page import Section, write_page
 from fewshot_jax.runs import Run, open_run
 from fewshot_jax.settings import Recipe, RunOptions
 from fewshot_jax.training import devices, loop
+from fewshot_jax.training.interrupts import Interrupted, stop_requests
 from fewshot_jax.training.step import Task, Weights
 
 
@@ -38,7 +39,7 @@ def _pretrained(recipe: Recipe) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def training_run(
     command: str, task: Task, source: Source, split: Split, options: RunOptions
-) -> Iterator[tuple[Run, dict[str, Any]]]:
+) -> Iterator[Run]:
     config = {
         "command": command,
         "dataset": source.name,
@@ -47,7 +48,7 @@ def training_run(
         "steps": task.steps,
     }
     if not devices.is_primary():
-        yield Run(None, options), config
+        yield Run(None, config, options)
         return
     with open_run(config, options) as run:
         style = task.recipe.preprocessing
@@ -57,7 +58,7 @@ def training_run(
             f"{style.framing} framing. {task.steps:,} steps on {jax.device_count()} "
             f"{jax.default_backend()} device(s), into {run.folder}"
         )
-        yield run, config
+        yield run
 
 
 def train_or_reopen(
@@ -74,9 +75,11 @@ def train_or_reopen(
     if not finished:
         weights, seconds = loop.train(task, run, stage, validate, _pretrained(task.recipe))
         if path:
-            build(weights, {**task.recipe.flat(), "steps": task.steps, "seconds": seconds}).save(
-                path
-            )
+            with stop_requests() as signals:  # Finish saving first.
+                training = {**run.config, "dataset": Path(run.config["dataset"]).name}
+                build(weights, training | {"seconds": seconds}).save(path)
+            if signals:
+                raise Interrupted(f"Stopped, with {path} saved. Add --resume to go on.", signals[0])
     return path and load_model(path)
 
 
@@ -90,10 +93,10 @@ def collapse_warnings(name: str, accuracy: dict[str, float], chance: float) -> l
 
 
 def finish(
-    run: Run, config: dict[str, Any], results: dict[str, Any], report: Callable[[], list[Section]]
+    run: Run, results: dict[str, Any], report: Callable[[], list[Section]]
 ) -> dict[str, Any]:
     """Write `results.json` and the report."""
-    folder = run.folder or Path()
+    folder, config = run.folder or Path(), run.config
     for warning in results.get("warnings", ()):
         terminal.note(warning)
     storage.write_json(folder / "results.json", results)

@@ -1,6 +1,7 @@
 """`eval-oneshot`: every trial protocol for one model, with each image embedded once."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,11 @@ def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dat
         source.load(split, style, stream=True) for style in (model.preprocessing, raw_style)
     )
     wanted, text = raw.counts > 0, ""
-    seen = np.isin(raw.class_names, model.class_names)
+    # Equal numbers, unlike equal names, mean the same class only within one data set.
+    comparable = (
+        not model.has_numbered_classes or model.training.get("dataset") == Path(source.name).name
+    )
+    seen = np.isin(raw.class_names, model.class_names) & comparable
     if seen.any() and np.count_nonzero(wanted & ~seen) >= 2:
         wanted, text = (
             wanted & ~seen,
@@ -166,4 +171,4 @@ def evaluate_oneshot(
                 *sections.oneshot_mistakes(f"{name}, {open_set_split}", data, *hardest),
             ]
 
-        return common.finish(run, config, results, report)
+        return common.finish(run, results, report)

@@ -79,7 +79,7 @@ def train_siamese(
         calibration = open_set.calibrate(model.compare, held_out_embeddings(model), held_out)
         return replace(model, calibration=calibration)
 
-    with common.training_run("train-siamese", task, source, split, options) as (run, config):
+    with common.training_run("train-siamese", task, source, split, options) as run:
         model = common.train_or_reopen(task, run, "siamese", FILE_NAME, validate, build)
         if model is None:
             return None
@@ -113,4 +113,4 @@ def train_siamese(
                 *sections.oneshot_mistakes(f"{name}, validation", held_out, *hardest),
             ]
 
-        return common.finish(run, config, results, report)
+        return common.finish(run, results, report)
