@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.lab import Lab, Outputs, Record, accuracy, budget
+from experiments.lab import Lab, Outputs, Record, accuracy
 from fewshot_jax import load_model, recipes
 from fewshot_jax.data.archives import read_idx
 from fewshot_jax.data.sources import open_source
@@ -38,14 +38,11 @@ def build(lab: Lab) -> Outputs:
         accuracy(runs, "models", "hscore", "accuracy"),
         accuracy(runs, "test"),
         str(len(runs)),
-        budget(runs, "models", "hscore"),
     ]
     note = (
         f"H-score model, {recipe.epochs:g} epochs over 50,000 images, slight affine jitter, one "
         "view."
     )
     return {
-        "fashion": Table(
-            "", ["held-out accuracy, %", "test accuracy, %", "seeds", "training"], [row], note
-        )
+        "fashion": Table("", ["held-out accuracy, %", "test accuracy, %", "seeds"], [row], note)
     }

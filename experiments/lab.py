@@ -92,7 +92,10 @@ class Lab:
             folder = Path("runs", "smoke" if self.smoke else "experiments", f"{name}-{tag}")
             train: Any = train_mcr if isinstance(recipe, MCRRecipe) else train_siamese
             results = train(recipe, open_source(dataset), RunOptions(folder, True, report=False))
-            kept = {key: results[key] for key in ("models", "splits", "seconds") if key in results}
+            # Times are left to the benchmark, which has the machine to itself.
+            for model in results.get("models", {}).values():
+                del model["seconds"]
+            kept = {key: results[key] for key in ("models", "splits") if key in results}
             return kept | measure(folder)
 
         return self.stored(name, settings, compute)
@@ -123,13 +126,6 @@ def accuracy(records: Sequence[Record], *keys: str, digits: int = 1) -> str:
         return f"{each.mean():.{digits}f} ({each[0]:.{digits}f}, {each[1]:.{digits}f})"
     interval = _interval(each) if len(each) > 1 else 100 * values(records, *keys, "interval")[0]
     return f"{each.mean():.{digits}f} ± {interval:.{digits}f}"
-
-
-def budget(records: Sequence[Record], *keys: str) -> str:
-    if not records:
-        return ""
-    cores = "/".join(sorted({record["hardware"].rpartition(", ")[2] for record in records}))
-    return f"{values(records, *keys, 'seconds').mean():.0f} s, {cores}"
 
 
 def over_seeds(points: dict[int, list[Record]], *keys: str) -> Line:

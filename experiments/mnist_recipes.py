@@ -1,6 +1,6 @@
 """The classifier recipes on MNIST."""
 
-from experiments.lab import Lab, Outputs, Record, accuracy, budget
+from experiments.lab import Lab, Outputs, Record, accuracy
 from fewshot_jax.recipes import MCR
 from fewshot_jax.reporting.tables import LOSS_NAMES, Table
 
@@ -19,8 +19,8 @@ def build(lab: Lab) -> Outputs:
     for name, found in runs(lab).items():
         for loss in found[0]["models"] if found else ():
             ours = accuracy(found, "models", loss, "accuracy", digits=2)
-            size = [str(len(found)), f"{MCR[name].epochs:g}", budget(found, "models", loss)]
+            size = [str(len(found)), f"{MCR[name].epochs:g}"]
             rows.append([f"`{name}`", LOSS_NAMES[loss], ours, *size])
-    header = ["recipe", "loss", "MNIST test accuracy, %", "seeds", "epochs", "training"]
+    header = ["recipe", "loss", "MNIST test accuracy, %", "seeds", "epochs"]
     note = "Affine jitter in training (`best`: elastic too); one model, one view."
     return {"mnist": Table("", header, rows, note)}

@@ -1,7 +1,7 @@
 """The one-shot recipes on every protocol."""
 
 from experiments import measures
-from experiments.lab import Lab, Outputs, Record, accuracy, budget
+from experiments.lab import Lab, Outputs, Record, accuracy
 from fewshot_jax.recipes import SIAMESE
 from fewshot_jax.reporting.tables import Table
 from fewshot_jax.settings import Augmentation
@@ -39,11 +39,11 @@ def build(lab: Lab) -> Outputs:
         [
             title,
             *(accuracy(each, key, digits=2 if "official" in key else 1) for key in COLUMNS),
-            budget(each),
+            f"{each[0]['settings']['steps']:,}" if each else "",
         ]
         for title, each in found.items()
     ]
-    header = ["recipe", "official runs", *COLUMNS[1:-1], "MNIST, 10-way", "training"]
+    header = ["recipe", "official runs", *COLUMNS[1:-1], "MNIST, 10-way", "steps"]
     shots = [
         [
             f"{ways}-way {shots}-shot",

@@ -56,6 +56,9 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
         if newest:
             yield against_torch("steps", f"`{name}` (newest JAX)", newest, **step)
 
+    for name, title in (("MCR best", "`best`, train-mcr"), ("best", "`best`, train-siamese")):
+        yield Case("steps", title, _worker(sys.executable, "ours", work="step", name=name), {})
+
     yield against_torch("inference", "embed 1 image", work="embed", count=1)
     yield against_torch("inference", "embed 10,000 images", work="embed", count=10_000)
     yield against_torch("inference", "10,000 20-way trials", work="play")

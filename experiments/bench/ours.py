@@ -12,6 +12,7 @@ from experiments.bench import worker
 from fewshot_jax import load_model, losses
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import trials
+from fewshot_jax.settings import MCRRecipe
 from fewshot_jax.training import devices, objectives
 from fewshot_jax.training.feed import feed
 from fewshot_jax.training.loop import steps_a_dispatch
@@ -38,7 +39,7 @@ def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
 
 def step(name: str, **changes: Any) -> dict[str, Any]:
     recipe = worker.recipe(name, **changes)
-    if name == "paper":
+    if isinstance(recipe, MCRRecipe):
         task = objectives.classifier_task(
             recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10)
         )

@@ -16,7 +16,8 @@ _SECONDS, _WARM_UP, _MIN_SAMPLES = 2.0, 3, 3
 
 
 def recipe(name: str, **changes: Any) -> Any:
-    return (recipes.MCR if name == "paper" else recipes.SIAMESE)[name].but(**changes)
+    named = {"paper": recipes.MCR["paper"], "MCR best": recipes.MCR["best"], **recipes.SIAMESE}
+    return named[name].but(**changes)
 
 
 def pixels(count: int, side: int) -> np.ndarray:
