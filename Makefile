@@ -13,7 +13,7 @@ help: ## List these targets
 
 $(READY): pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 $(PEERS)/.ready: experiments/bench/requirements.txt

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -55,16 +55,18 @@ class Model:
         return storage.digest(spec, self._arrays())
 
     @cached_property
-    def _embed_batch(self) -> Any:
-        weights = jax.device_put((self.variables, self.head_arrays.get("whitening")))
-        unit = self.head == "cosine"
-        return partial(inference.embed_batch, self.architecture, self.views, unit, weights)
+    def _weights_on(self) -> Any:
+        weights = self.variables, self.head_arrays.get("whitening")
+        return cache(lambda device: jax.device_put(weights, device))
+
+    def _embed_batch(self, device: Any, images: Any) -> jax.Array:
+        spec = self.architecture, self.views, self.head == "cosine"
+        return inference.embed_batch(*spec, self._weights_on(device), images)
 
     def _embed(self, read: Any, count: int) -> np.ndarray:
-        if not count:
-            return np.empty((0, self.views * self.architecture.features), np.float32)
         sizes = inference.batch_sizes(self.preprocessing.size, self.views)
-        return inference.in_batches(self._embed_batch, read, count, sizes)
+        width = self.views * self.architecture.features
+        return inference.in_batches(self._embed_batch, read, count, sizes, width)
 
     def embed(self, images: Any) -> np.ndarray:
         """(n, width) embeddings of a uint8 array (n, h, w[, c]), or of paths or Pillow images."""
@@ -103,8 +105,9 @@ class Model:
         """Write `embed_prepared`, for any batch size, as a `jax.export` file with its weights."""
         size, channels = self.preprocessing.size, self.preprocessing.channels
         shape = (*jax.export.symbolic_shape("n"), size, size, channels)
+        self._weights_on(None)  # Outside the trace, whose values must not be kept.
         exporter = jax.export.export(
-            jax.jit(lambda images: self._embed_batch(images)), platforms=("cpu", "cuda", "tpu")
+            jax.jit(partial(self._embed_batch, None)), platforms=("cpu", "cuda", "tpu")
         )
         exported = exporter(jax.ShapeDtypeStruct(shape, np.uint8))
         storage.write_atomically(Path(path), bytes(exported.serialize()))

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -114,4 +115,4 @@ def test_mixed_sizes_and_counts_compile_a_bounded_number_of_times():
     together = model.embed(drawings)
     for count in range(1, 24):
         np.testing.assert_allclose(model.embed(drawings[-count:]), together[-count:], atol=1e-4)
-    assert inference.embed_batch._cache_size() - before <= 3
+    assert inference.embed_batch._cache_size() - before <= 3 * jax.device_count()

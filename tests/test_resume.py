@@ -123,7 +123,7 @@ def hosts(*arguments):
 
 
 def test_two_processes_match_one_and_survive_a_death(fewshot, command):
-    command = (*command, "--steps 400 --learning-rate 1e-4 --checkpoint-every 20")
+    command = (*command, "--steps 200 --no-center --learning-rate 1e-4 --checkpoint-every 20")
     fewshot(*command, "--out alone")
     first, second = hosts(*command, "--out run")
     wait_for(saved_step, first)

@@ -118,11 +118,12 @@ def test_train_mcr_learns_compiles_its_step_once_and_fills_its_folder(fewshot, g
 
 
 def weights_of(folder):
+    """Compare runs with --no-center: centred, the last bias has only rounding for a gradient."""
     return np.concatenate([x.ravel() for x in jax.tree.leaves(load_model(folder).variables)])
 
 
 def test_streaming_and_many_steps_a_dispatch_change_nothing(fewshot, glyphs, monkeypatch):
-    command = ("train-mcr --loss hscore --no-report --steps 7 --dataset", glyphs, TINY)
+    command = ("train-mcr --loss hscore --no-center --no-report --steps 7 --dataset", glyphs, TINY)
     fewshot(*command, "--out plain")
     fewshot(*command, "--out streamed --stream")
     monkeypatch.setattr(loop, "steps_a_dispatch", lambda: 5)

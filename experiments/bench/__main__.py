@@ -17,6 +17,7 @@ from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
 from fewshot_jax import storage, terminal
+from fewshot_jax.cli.process import split_the_cpu
 from fewshot_jax.reporting.tables import Table
 
 
@@ -81,6 +82,7 @@ def table(group: str, results: dict[str, Any]) -> Table:
 def main() -> None:
     flags = tyro.cli(Flags, prog="make bench")
     machine = hardware()
+    split_the_cpu()  # For the workers, which inherit it.
     platform = "cpu" if "core" in machine else "gpu"
     path = RESULTS / f"bench-{platform}.json"
     results = json.loads(path.read_text()) if flags.publish and path.exists() else {}

@@ -47,12 +47,12 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     untuned = {"koch": (24, 90), "paper": (100, 36), "fast": (96, 40)}
     for name, (batch, side) in untuned.items():
         step: dict[str, Any] = {"work": "step", "name": name}
-        yield against_torch("steps", f"`{name}`", **step)._replace(rounds=2)
+        yield against_torch("steps", f"`{name}`", **step)
         yield against_torch("steps", f"`{name}`, bfloat16", **step, precision="bfloat16")
         yield against_torch(
             "steps", f"`{name}` (batch {batch}, {side} px)", **step, batch_size=batch, size=side
         )
-        yield against_torch("steps", f"`{name}` (default allocator)", **step, allocator=False)
+        yield against_torch("steps", f"`{name}` (in a notebook)", **step, notebook=True)
         if newest:
             yield against_torch("steps", f"`{name}` (newest JAX)", newest, **step)
 

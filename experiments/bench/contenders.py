@@ -39,7 +39,8 @@ def process(command: list[Any], environment: Mapping[str, str] | None = None) ->
 def work(python: Any, module: str, **request: Any) -> Sample:
     """A worker's own timings; its whole process's where it gives none."""
     sample, last = process(
-        [python, "-m", f"experiments.bench.{module}", json.dumps(request, default=str)]
+        [python, "-m", f"experiments.bench.{module}", json.dumps(request, default=str)],
+        {"JAX_NUM_CPU_DEVICES": "1"} if request.get("notebook") else {},
     )
     return sample._replace(**json.loads(last))
 

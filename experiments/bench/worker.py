@@ -51,6 +51,6 @@ def timed(work: Callable[[], Any], units: float = 1) -> dict[str, Any]:
 def serve(works: Mapping[str, Callable[..., dict[str, Any]]]) -> None:
     """Do the work that the command line names, and print its result as the last line."""
     request = json.loads(sys.argv[1])
-    if request.pop("allocator", True):
+    if not request.pop("notebook", False):
         keep_freed_memory()
     print(json.dumps(works[request.pop("work")](**request)))

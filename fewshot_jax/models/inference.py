@@ -1,6 +1,8 @@
 """Embedding any number of images with a bounded number of compilations."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,25 +42,23 @@ def batch_sizes(side: int, views: int) -> list[int]:
 
 
 def in_batches(
-    embed: Callable[[np.ndarray], Array],
+    embed: Callable[[Any, np.ndarray], Array],
     read: Callable[[slice], np.ndarray],
     count: int,
     sizes: list[int],
+    width: int,
 ) -> np.ndarray:
-    """Embed `count` > 0 images. The host reads each batch while the device works on the last."""
-
-    def dispatch(start: int) -> Array:
+    """`embed(device, batch)` over `count` images. Devices take turns while the host reads on."""
+    result, devices = np.empty((count, width), np.float32), jax.local_devices()
+    running: collections.deque[tuple[int, Array]] = collections.deque()
+    for start, device in zip(range(0, count, sizes[-1]), itertools.cycle(devices)):
         batch = read(slice(start, start + sizes[-1]))
         size = next(size for size in sizes if size >= len(batch))
-        return embed(batch if size == len(batch) else np.resize(batch, (size, *batch.shape[1:])))
-
-    running = dispatch(0)
-    result = np.empty((count, running.shape[1]), np.float32)
-    for start in range(0, count, sizes[-1]):
-        done, end = running, start + sizes[-1]
-        if end < count:
-            running = dispatch(end)
-        result[start:end] = np.asarray(done)[: count - start]
+        padded = batch if size == len(batch) else np.resize(batch, (size, *batch.shape[1:]))
+        running.append((start, embed(device, padded)))
+        while len(running) > (2 * len(devices) if start + sizes[-1] < count else 0):
+            first, embeddings = running.popleft()
+            result[first : first + len(embeddings)] = np.asarray(embeddings)[: count - first]
     return result
 
 
