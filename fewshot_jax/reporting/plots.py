@@ -55,6 +55,12 @@ def line_plot(panels: Sequence[Panel]) -> bytes:
         axes.set(
             xlabel=panel.x_label, ylabel=panel.y_label, xscale="log" if panel.log_x else "linear"
         )
+        points = sorted({x for line in panel.lines.values() for x in line.x})
+        if len(points) <= _MAX_MARKED_POINTS:
+            axes.set_xticks(points, [f"{x:,}" for x in points])
+            axes.set_xticks([], minor=True)
+        if panel.y_label.endswith("%") and axes.get_ylim()[1] > 101 and not panel.log_y:
+            axes.set_ylim(top=101)
         if panel.log_y:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
