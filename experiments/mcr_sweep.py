@@ -7,7 +7,9 @@ from fewshot_jax.reporting.tables import LOSS_NAMES, Table
 from fewshot_jax.settings import Augmentation
 
 # Without augmentation, so that the number of samples means what it says.
-RECIPE = MCR["sprint"].but(augmentation=Augmentation(), steps=469, features=10)
+RECIPE = MCR["sprint"].but(
+    augmentation=Augmentation(), epochs=1, steps=469, learning_rate=1.2e-2, features=10
+)
 
 
 def sweep(lab: Lab, setting: str, label: str, grid: tuple[int, ...]) -> Outputs:

@@ -27,7 +27,12 @@ _MCR_FAST = MCRRecipe(
 )
 MCR = {
     "fast": _MCR_FAST,
-    "sprint": _MCR_FAST.but(layers=("24x5p", "48x3p", "64x3"), epochs=1, learning_rate=1.2e-2),
+    "sprint": _MCR_FAST.but(
+        layers=("24x5p", "48x3p", "64x3"),
+        augmentation=Augmentation(rotation=5, zoom=0.05, shift=0.03),
+        epochs=0.64,
+        learning_rate=2e-2,
+    ),
     "best": _MCR_FAST.but(
         layers=("32x5p", "64x3", "64x3p", "128x3", "128x3p"),
         padding="same",
@@ -108,7 +113,7 @@ def _for_photos(recipe: Recipe, source: "Source") -> Any:
 
 def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) -> AnyRecipe:
     """The recipe's defaults for this data, and for fine-tuning `init` if that is given."""
-    if recipe in _REFERENCES:
+    if any(recipe == reference for reference in _REFERENCES):
         recipe = recipe.but(channels=source.channels)
     else:
         if source.kind == "photo" or source.side < _MIN_INK_SIDE:

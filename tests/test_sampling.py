@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fewshot_jax import FewshotError
 from fewshot_jax.data import samplers, splits
 from fewshot_jax.data.augment import all_orientations, augment
+from fewshot_jax.data.composites import with_composites
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation import open_set, trials
@@ -145,6 +146,15 @@ def test_splits_share_nothing(glyphs):
     train, held_out, *_ = splits.by_image(source, style, 0, False)
     assert list(train.counts) == [8] * 12 and list(held_out.counts) == [2] * 12
     assert not {x.tobytes() for x in train.images} & {x.tobytes() for x in held_out.images}
+
+
+def test_a_composite_is_one_character_on_one_side_and_another_on_the_other():
+    shades = np.uint8(20 * LABELS)[:, None, None, None] * np.ones((1, 16, 16, 1), np.uint8)
+    data = with_composites(replace(DATA, images=shades), 2, 0)
+    assert list(data.counts) == [5] * 36 and data.alphabets == DATA.alphabets * 3
+    for image, label in zip(data.images[60:], data.labels[60:], strict=True):
+        ends = {image.min(), image.max()}
+        assert len(ends) == 2 and 20 * (label % 12) in ends and all(end % 20 == 0 for end in ends)
 
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (8, 9, 9, 3), np.uint8)
