@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+DEV := $(VENV)/.dev-ready
 PEERS := .venv-peers
 
 .DEFAULT_GOAL := help
@@ -13,6 +14,10 @@ help: ## List these targets
 
 $(READY): pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(DEV): $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -21,7 +26,7 @@ $(PEERS)/.ready: experiments/bench/requirements.txt
 	$(PEERS)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-install: $(READY) ## Build the environment; every other target does so too
+install: $(DEV) ## Build the whole environment; other targets build what they need
 
 demo: $(READY) ## Do both jobs on small bundled data, with no download
 	@$(BIN)/fewshot $@ $(ARGS)
@@ -35,10 +40,10 @@ train-siamese: $(READY) ## Train a one-shot encoder on Omniglot
 eval-oneshot: $(READY) ## Measure the shipped encoder, or ARGS="--model PATH"
 	@$(BIN)/fewshot $@ $(ARGS)
 
-test: $(READY) ## Run the tests; with FEWSHOT_ARCHIVES set, those on the real data too
+test: $(DEV) ## Run the tests; with FEWSHOT_ARCHIVES set, those on the real data too
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-lint: $(READY) ## Run Ruff and mypy
+lint: $(DEV) ## Run Ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
