@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import platformdirs
 
@@ -32,6 +32,12 @@ def split_the_cpu() -> None:
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 
+def _unless_a_late_write(unraisable: Any) -> None:
+    """After a failed checkpoint, its other writes report to an event loop that is gone."""
+    if "Event loop is closed" not in str(unraisable.exc_value):
+        sys.__unraisablehook__(unraisable)
+
+
 def configure() -> None:
     keep_freed_memory()
     split_the_cpu()
@@ -43,6 +49,7 @@ def configure() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     for name in ("absl", "jax._src.xla_bridge"):
         logging.getLogger(name).disabled = True
+    sys.unraisablehook = _unless_a_late_write
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
