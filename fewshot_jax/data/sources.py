@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fewshot_jax.data import images, ink
+from fewshot_jax.data.archives import OMNIGLOT
 from fewshot_jax.data.cache import cached
 from fewshot_jax.data.dataset import Dataset, LazyImages
 from fewshot_jax.errors import FewshotError
@@ -19,6 +20,7 @@ Kind = Literal["ink", "photo"]
 BUILT_IN = ("mnist", "digits", "omniglot", "omniglot-small1", "omniglot-small2")
 _MAX_BYTES_IN_MEMORY = 1 << 30
 _SAMPLE = 48
+_DRAWERS = 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Source:
     side: int
     channels: Literal[1, 3]
     count: int
+    classes: int
     splits: tuple[str, ...]
     read: Callable[[str, Preprocessing], Dataset]
 
@@ -47,7 +50,7 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
     """Open a data set. Whether it is ink or photographs is judged from a sample, unless given."""
     name = str(name)
     if name == "mnist":
-        source = Source(name, "ink", 28, 1, 60_000, ("train", "test"), _mnist)
+        source = Source(name, "ink", 28, 1, 60_000, 10, ("train", "test"), _mnist)
     elif name == "digits":
         from sklearn.datasets import load_digits
 
@@ -56,9 +59,10 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
         source = replace(_listed(name, pixels, digits.target), kind="ink")
     elif name in BUILT_IN:
         background = name.partition("-")[2] or "background"
-        count = 19_280 if name == "omniglot" else 2_720
+        count = OMNIGLOT[background].images
         read = functools.partial(_omniglot, background)
-        source = Source(name, "ink", 105, 1, count, ("train", "evaluation", "runs"), read)
+        splits = ("train", "evaluation", "runs")
+        source = Source(name, "ink", 105, 1, count, count // _DRAWERS, splits, read)
     elif name.startswith("tfds:"):
         source = _tfds(name)
     elif Path(name).is_dir():
@@ -113,6 +117,7 @@ def _inspect(item: images.ImageLike) -> tuple[int, bool, bool]:
 def _described(
     name: str,
     count: int,
+    classes: int,
     splits: tuple[str, ...],
     fetch: Callable[[str, np.ndarray], Any],
     label: Callable[[str], Dataset],
@@ -129,14 +134,14 @@ def _described(
         return replace(data, images=LazyImages(pixels, np.arange(len(data))))
 
     kind: Kind = "ink" if np.mean(drawings) > 0.6 else "photo"
-    return Source(
-        name, kind, int(np.median(sides)), 3 if any(colourful) else 1, count, splits, read
-    )
+    side = int(np.median(sides))
+    return Source(name, kind, side, 3 if any(colourful) else 1, count, classes, splits, read)
 
 
 def _listed(name: str, items: np.ndarray, classes: Sequence[Any] | np.ndarray) -> Source:
     data = Dataset.named(items, classes)
-    return _described(name, len(items), ("train",), lambda _, rows: items[rows], lambda _: data)
+    sizes = len(items), len(data.class_names)
+    return _described(name, *sizes, ("train",), lambda _, rows: items[rows], lambda _: data)
 
 
 def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -190,4 +195,4 @@ def _tfds(name: str) -> Source:
         for split in ("train", "test", "validation")
         if split in records.splits and records.read(split, np.arange(1), "label")[0][0] >= 0
     )
-    return _described(name, len(records.splits["train"]), splits, fetch, label)
+    return _described(name, len(records.splits["train"]), len(names), splits, fetch, label)
