@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from fewshot_jax.errors import FewshotError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Arrays = dict[str, np.ndarray]
 
 
