@@ -75,8 +75,10 @@ def test_label_table_form_equals_one_hot_rows():
     f, table, labels = normal(6, 3), normal(4, 3, seed=1), np.array([0, 3, 1, 1, 2, 0])
     expected = reference(f, np.eye(4)[labels] @ table)
     assert_allclose(losses.label_hscore(f, labels, table), expected, rtol=1e-5)
-    assert np.isnan(losses.label_hscore(f, labels + 1, table))
-    assert np.isnan(losses.label_hscore(f, labels - 1, table))
+    assert np.isnan(jax.jit(losses.label_hscore)(f, labels + 1, table))
+    assert np.isnan(jax.jit(losses.label_hscore)(f, labels - 1, table))
+    masked = losses.label_hscore(f, [*labels[:5], -(2**40)], table, weights=np.arange(6) < 5)
+    assert_allclose(masked, reference(f[:5], table[labels[:5]]), rtol=1e-5)
 
 
 def test_two_views_and_many_modalities():

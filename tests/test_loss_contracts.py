@@ -12,6 +12,13 @@ from numpy.testing import assert_allclose
 from fewshot_jax import losses
 from tests import support
 
+
+def all_pairs_siamese(x, y, axis_name=None):
+    everyone = jax.lax.all_gather(x, axis_name, tiled=True) if axis_name else None
+    logits = losses.cosine_similarity(x, everyone)
+    return losses.all_pairs_siamese_loss(logits, y, axis_name=axis_name)
+
+
 GLOBAL = {
     "hscore": lambda x, y, **axis: losses.hscore(x, x * x, **axis),
     "nested": lambda x, y, **axis: losses.nested_hscore(x, x * x, center=True, **axis),
@@ -22,19 +29,21 @@ GLOBAL = {
     "supcon": losses.supervised_contrastive_loss,
     "hard": losses.triplet_loss,
     "semihard": partial(losses.triplet_loss, mining="semihard"),
+    "siamese": lambda x, y, **axis: losses.siamese_loss(x[:, 0], y > 0, **axis),
+    "contrastive": lambda x, y, **axis: losses.contrastive_loss(x, x[:, ::-1], y > 0, **axis),
+    "all siamese": all_pairs_siamese,
+    "prototypical": lambda x, y, **axis: losses.prototypical_loss(x, y, x / 2, y, **axis),
+    "cosine softmax": lambda x, y, **axis: losses.cosine_softmax_loss(
+        x, y, jnp.eye(8, x.shape[1]), **axis
+    ),
 }
 ALL = GLOBAL | {
-    "siamese": lambda x, y: losses.siamese_loss(x[:, 0], y > 0),
-    "contrastive": lambda x, y: losses.contrastive_loss(x, x[::-1], y > 0),
-    "all siamese": lambda x, y: losses.all_pairs_siamese_loss(losses.cosine_similarity(x), y),
-    "prototypical": lambda x, y: losses.prototypical_loss(x, y, x, y),
-    "cosine softmax": lambda x, y: losses.cosine_softmax_loss(x, y, jnp.eye(8, x.shape[1])),
     "l1": lambda x, y: losses.pairwise_l1(x).mean(),
     "l2": lambda x, y: losses.pairwise_l2(x, x).mean(),
     "cosine": lambda x, y: losses.pairwise_cosine(x, x).mean(),
 }
 X = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
-ONE_CLASS_A_SHARD = np.arange(8) // 2
+Y = ONE_CLASS_A_SHARD = np.arange(8) // 2
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -84,6 +93,21 @@ def test_axis_name_gives_the_global_loss_and_gradient(name):
             assert_allclose(got, want, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name", ["all contrastive", "supcon", "hard", "semihard", "all siamese", "prototypical"]
+)
+def test_labels_wider_than_32_bits_stay_apart(name):
+    wide = [Y << 32, (-Y << 40).tolist(), np.uint64(2**64 - 1) - np.uint64(Y << 32)]
+    expected, *found = jax.jit(lambda x: [ALL[name](x, y) for y in [Y, *wide]])(X)
+    assert expected > 0
+    assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_wide_labels_of_support_and_queries_are_matched():
+    expected = losses.prototypical_loss(X, Y, X[4:], Y[4:])
+    assert losses.prototypical_loss(X, Y << 32, X[4:], np.uint64(Y[4:] << 32)) == expected
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_no_loss_plans_an_n_by_n_by_k_array(name):
     shapes = jax.ShapeDtypeStruct((1024, 512), "float32"), jax.ShapeDtypeStruct((1024,), "int32")
@@ -103,6 +127,19 @@ def test_no_loss_plans_an_n_by_n_by_k_array(name):
         (lambda: losses.triplet_loss(X, np.arange(8), mining="easy"), "`mining`"),
         (lambda: losses.hscore(X * 1j, X), "`f` must be real"),
         (lambda: losses.multimodal_hscore([X]), "`views`"),
+        (lambda: losses.hscore(X, X, weights=Y - 1), "`weights` must be .* not negative.* -1"),
+        (lambda: losses.two_view_hscore(X, X, weights=Y * np.nan), "`weights` must be finite"),
+        (lambda: losses.hscore(X, X, ddof=-1), "`ddof` must be at least 0"),
+        (lambda: losses.label_hscore(X, Y << 32, X), "`labels` must be from 0 to 7.*4294967296"),
+        (lambda: losses.cosine_softmax_loss(X, Y - 1, X), "`labels` must be from 0 to 7"),
+        (lambda: losses.cosine_softmax_loss(X, Y, X, scale=0), "`scale` must be above 0"),
+        (lambda: losses.contrastive_loss(X, X, Y), "`same` must be from 0 to 1.* 2"),
+        (lambda: losses.siamese_loss(X[:3, 0], [-1, 0, 1]), "`same` must be"),
+        (lambda: losses.contrastive_loss(X, X, Y > 0, margin=X[:, :1]), "`margin` must be one"),
+        (lambda: losses.triplet_loss(X, Y, margin=-1), "`margin` must be at least 0"),
+        (lambda: losses.all_pairs_contrastive_loss(X, Y, margin=np.nan), "`margin` must be finite"),
+        (lambda: losses.supervised_contrastive_loss(X, Y, temperature=0), "`temperature`"),
+        (lambda: jax.jit(lambda y: losses.prototypical_loss(X, Y << 32, X, y))(Y), "32 bits"),
     ],
 )
 def test_errors_name_the_arguments(call, message):

@@ -113,6 +113,36 @@ def test_cosine_softmax(batch):
     )
 
 
-def test_labels_outside_the_class_vectors_give_nan():
+def test_traced_values_that_mean_nothing_give_nan():
+    x = np.eye(2)
     for label in (-1, 2):
-        assert np.isnan(losses.cosine_softmax_loss(np.ones((1, 2)), [label], np.eye(2)))
+        assert np.isnan(jax.jit(losses.cosine_softmax_loss)(x, np.array([0, label]), x))
+    assert np.isnan(jax.jit(losses.hscore)(x, x, weights=np.array([2, -1])))
+    assert np.isnan(jax.jit(losses.contrastive_loss)(x, -x, np.array([0, 2])))
+
+
+def test_narrow_labels_index_a_wide_table():
+    table = np.random.default_rng(0).normal(size=(300, 4))
+    x, labels = table[:3], np.array([0, 1, 100])
+    for loss in (losses.cosine_softmax_loss, losses.label_hscore):
+        for narrow in (np.int8(labels), np.uint8(labels)):
+            assert_allclose(jax.jit(loss)(x, narrow, table), loss(x, labels, table), rtol=1e-4)
+
+
+def test_same_may_be_plus_or_minus_one():
+    a, b, same = np.zeros((2, 1)), np.array([[2.0], [0.5]]), np.array([1, -1])
+    for compiled in (jax.jit, lambda loss: loss):
+        assert compiled(losses.contrastive_loss)(a, b, same) == (2**2 + 0.5**2) / 4
+        entropy = np.log1p(np.exp([-2, 0.5])).mean()
+        assert_allclose(compiled(losses.siamese_loss)(b[:, 0], same), entropy, rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", [3, 512, 4096])
+def test_equal_rows_are_zero_apart_and_no_others(width):
+    e = np.random.default_rng(0).normal(5, 3, (40, width)).astype(np.float32)
+    e[7], e[8] = e[0], e[0] + 0.05
+    for distance in (losses.pairwise_l2, jax.jit(losses.pairwise_l2)):
+        for others in ([e], [e[::-1][:35].copy()], []):
+            found, expected = distance(e, *others), cdist(e, *others or [e])
+            assert ((found == 0) == (expected == 0)).all()
+            assert_allclose(found, expected, rtol=0.02)

@@ -1,6 +1,7 @@
-"""Argument checks and the small numerical pieces that the losses share."""
+"""Checks of shapes and types, and the small numerical pieces that the losses share."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,23 +55,13 @@ def per_row(name: str, values: Array, rows_name: str, rows: Array) -> Array:
     return values
 
 
-def row_labels(name: str, labels: ArrayLike, rows_name: str, rows: Array) -> Array:
-    try:
-        labels = jnp.asarray(labels)
-    except TypeError as error:
-        raise TypeError(f"`{name}` must be integers: {error}") from error
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"`{name}` must be integers, but has type {labels.dtype}")
-    return per_row(name, labels, rows_name, rows)
-
-
-def labelled_batch(
-    embeddings: ArrayLike, labels: ArrayLike, axis_name: AxisName
-) -> tuple[Array, Array]:
-    """Checked embeddings and labels, gathered from every device along `axis_name`."""
-    embeddings = matrix("embeddings", embeddings)
-    batch = embeddings, row_labels("labels", labels, "embeddings", embeddings)
+def gathered(batch: Any, axis_name: AxisName) -> Any:
+    """The rows of every device along `axis_name`."""
     return batch if axis_name is None else jax.lax.all_gather(batch, axis_name, tiled=True)
+
+
+def batch_mean(values: Array, axis_name: AxisName) -> Array:
+    return values.mean() if axis_name is None else jax.lax.pmean(values.mean(), axis_name)
 
 
 def pair_masks(labels: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays
+from fewshot_jax.losses import _arrays, _values
 from fewshot_jax.losses._arrays import AxisName, dot, gram
 
 
@@ -53,11 +53,10 @@ def _hscore(
     if weights is None:
         rows = _Rows(jnp.ones((n, 1), views[0].dtype), axis_name)
     else:
-        weights = _arrays.per_row("weights", _arrays.floats("weights", weights), "f", views[0])
-        rows = _Rows(weights[:, None], axis_name)
+        rows = _Rows(_values.row_weights(weights, "f", views[0])[:, None], axis_name)
         views = [jnp.where(rows.weights == 0, 0, view) for view in views]
     centred = [rows.centred(view) for view in views]
-    scale = rows.moment_scale(ddof)
+    scale = rows.moment_scale(_values.number("ddof", ddof, "at least 0"))
     scaled = [view * scale for view in (centred if center else views)]
     # Column i is in k − i of the nested prefixes; a pair of columns is in as many as the later one.
     prefixes = jnp.arange(k, 0, -1) if nested else jnp.ones(k)
@@ -146,13 +145,13 @@ def label_hscore(
 ) -> Array:
     """`hscore` of `f` (n, k) against the rows of `table` (classes, k) that `labels` (n,) pick.
 
-    A label outside the table gives NaN, unless its row has weight zero.
+    A label outside the table is refused, or gives NaN where traced, unless its row has weight zero.
 
     >>> round(float(label_hscore([[1.0], [-1.0]], [0, 1], [[1.0], [-1.0]], ddof=0)), 4)
     0.5
     """
     f, table = _arrays.same_width(f=f, table=table)
-    labels = _arrays.row_labels("labels", labels, "f", f)
+    labels = _arrays.per_row("labels", _values.table_rows(labels, len(table), weights), "f", f)
     g = table.at[labels].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     return _hscore([f, g], center, ddof, weights, axis_name, nested)
 
@@ -176,9 +175,7 @@ def two_view_hscore(
     """
     a, b = _arrays.same_shape(a=a, b=b)
     if weights is not None:
-        weights = jnp.tile(
-            _arrays.per_row("weights", _arrays.floats("weights", weights), "a", a), 2
-        )
+        weights = jnp.tile(_values.row_weights(weights, "a", a), 2)
     views = [jnp.concatenate([a, b]), jnp.concatenate([b, a])]
     return _hscore(views, center, ddof, weights, axis_name, nested)
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -39,26 +40,44 @@ def pairwise_cosine(a: ArrayLike, b: ArrayLike | None = None) -> Array:
     return 1 - cosine_similarity(a, b)
 
 
-def pairwise_squared_l2(a: ArrayLike, b: ArrayLike | None = None) -> Array:
-    """Squared Euclidean distances between the rows of `a` (n, k) and `b` (m, k), as (n, m).
-
-    >>> pairwise_squared_l2([[0.0, 0.0], [3.0, 4.0]]).tolist()
-    [[0.0, 25.0], [25.0, 0.0]]
-    """
-    # Moving the origin into the data keeps a common offset from cancelling in |a|² + |b|² − 2ab.
+def squared_l2_by_products(a: Array, b: Array | None = None) -> Array:
+    """|a|² + |b|² − 2ab, for the losses, which do not need equal rows to be exactly 0 apart."""
+    # Moving the origin into the data keeps a common offset from cancelling.
     if b is None:
-        a = matrix("a", a)
         a = a - jax.lax.stop_gradient(a.mean(0))
         lengths = jnp.sum(a * a, 1)
         squared = jnp.where(
             jnp.eye(len(a), dtype=bool), 0, lengths[:, None] + lengths - 2 * gram(a)
         )
     else:
-        a, b = same_width(a=a, b=b)
         origin = jax.lax.stop_gradient(b.mean(0))
         a, b = a - origin, b - origin
         squared = jnp.sum(a * a, 1)[:, None] + jnp.sum(b * b, 1) - 2 * dot(a, b.T)
     return jnp.maximum(squared, 0)
+
+
+def _row_hashes(x: Array) -> Array:
+    """A sum of integers, which unlike one of floats is the same in any order."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32).reshape(len(x), -1)
+    factors = np.random.default_rng(0).integers(2**32, size=bits.shape[1], dtype=np.uint32) | 1
+    return jnp.sum((bits ^ (bits >> 16)) * factors, 1, dtype=jnp.uint32)
+
+
+def pairwise_squared_l2(a: ArrayLike, b: ArrayLike | None = None) -> Array:
+    """Squared Euclidean distances between the rows of `a` (n, k) and `b` (m, k), as (n, m).
+
+    Equal rows are exactly 0 apart.
+
+    >>> pairwise_squared_l2([[0.0, 0.0], [3.0, 4.0]]).tolist()
+    [[0.0, 25.0], [25.0, 0.0]]
+    """
+    left, right = same_width(a=a, b=a if b is None else b)
+    left, right = (x.astype(jnp.result_type(left, right)) for x in (left, right))
+    squared = squared_l2_by_products(left, None if b is None else right)
+    # Rows can share a hash by chance, so their distance must also be one that rounding explains.
+    rounding = 1e-4 * jnp.sum((left - right.mean(0)) ** 2, 1, keepdims=True)
+    equal = (_row_hashes(left)[:, None] == _row_hashes(right)) & (squared <= rounding)
+    return jnp.where(equal, 0, squared)
 
 
 def pairwise_l2(a: ArrayLike, b: ArrayLike | None = None) -> Array:
@@ -70,6 +89,8 @@ def pairwise_l1(
     a: ArrayLike, b: ArrayLike | None = None, *, weights: ArrayLike | None = None
 ) -> Array:
     """Sums of absolute differences, as (n, m), with optional `weights` (k,) on the columns.
+
+    The weights are a learned head's coefficients, as in Koch's network, and may have either sign.
 
     >>> pairwise_l1([[0.0, 0.0]], [[3.0, -4.0]], weights=[1.0, 2.0]).tolist()
     [[11.0]]

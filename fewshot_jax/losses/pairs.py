@@ -5,27 +5,31 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays
+from fewshot_jax.losses import _arrays, _values
 from fewshot_jax.losses._arrays import AxisName, masked_mean
-from fewshot_jax.losses.distances import pairwise_squared_l2
+from fewshot_jax.losses.distances import squared_l2_by_products
 
 
-def siamese_loss(logits: ArrayLike, same: ArrayLike) -> Array:
+def siamese_loss(logits: ArrayLike, same: ArrayLike, *, axis_name: AxisName = None) -> Array:
     """Mean binary cross-entropy of pair `logits`; `same` is 1 or True for one class (Koch, 2015).
 
     >>> round(float(siamese_loss([0.0, 0.0], [True, False])), 4)
     0.6931
     """
-    logits, same = _arrays.floats("logits", logits), _arrays.floats("same", same)
-    _arrays.require(logits.shape == same.shape, "the same shape", logits=logits, same=same)
-    return optax.losses.sigmoid_binary_cross_entropy(logits, same).mean()
+    logits, given = _arrays.floats("logits", logits), _arrays.floats("same", same)
+    _arrays.require(logits.shape == given.shape, "the same shape", logits=logits, same=given)
+    each = optax.losses.sigmoid_binary_cross_entropy(logits, _values.sameness(same))
+    return _arrays.batch_mean(each, axis_name)
 
 
 def _intrusion(squared: Array, margin: float) -> Array:
+    margin = _values.number("margin", margin, "at least 0")
     return jnp.maximum(margin - _arrays.safe_sqrt(squared), 0) ** 2
 
 
-def contrastive_loss(a: ArrayLike, b: ArrayLike, same: ArrayLike, *, margin: float = 1.0) -> Array:
+def contrastive_loss(
+    a: ArrayLike, b: ArrayLike, same: ArrayLike, *, margin: float = 1.0, axis_name: AxisName = None
+) -> Array:
     """Mean of ½d² for same-class pairs and ½max(0, margin − d)² for others (Hadsell et al., 2006).
 
     `a` and `b` are (n, k), `same` is (n,), and d is the Euclidean distance between paired rows.
@@ -34,9 +38,10 @@ def contrastive_loss(a: ArrayLike, b: ArrayLike, same: ArrayLike, *, margin: flo
     1.0625
     """
     a, b = _arrays.same_shape(a=a, b=b)
-    same = _arrays.per_row("same", _arrays.floats("same", same), "a", a)
+    same = _arrays.per_row("same", _values.sameness(same), "a", a)
     squared = jnp.sum((a - b) ** 2, 1)
-    return jnp.mean(same * squared + (1 - same) * _intrusion(squared, margin)) / 2
+    each = same * squared + (1 - same) * _intrusion(squared, margin)
+    return _arrays.batch_mean(each, axis_name) / 2
 
 
 def _balanced(if_same: Array, if_different: Array, labels: Array) -> Array:
@@ -44,18 +49,21 @@ def _balanced(if_same: Array, if_different: Array, labels: Array) -> Array:
     return (masked_mean(if_same, positive) + masked_mean(if_different, negative)) / 2
 
 
-def all_pairs_siamese_loss(logits: ArrayLike, labels: ArrayLike) -> Array:
+def all_pairs_siamese_loss(
+    logits: ArrayLike, labels: ArrayLike, *, axis_name: AxisName = None
+) -> Array:
     """`siamese_loss` over the (n, n) `logits` of a batch with integer `labels` (n,).
 
-    Same-class and different-class pairs weigh half each. The diagonal is ignored.
+    Same-class and different-class pairs weigh half each. The diagonal is ignored. With `axis_name`,
+    each device gives its own rows' labels, and their logits against the rows of all devices.
 
     >>> round(float(all_pairs_siamese_loss(jnp.zeros((3, 3)), [0, 0, 1])), 4)
     0.6931
     """
-    logits = _arrays.matrix("logits", logits)
-    labels = _arrays.row_labels("labels", labels, "logits", logits)
+    logits, labels = _values.labelled_batch(logits, labels, axis_name, "logits")
     square = logits.shape[1] == len(labels)
-    _arrays.require(square, "shapes (n, n) and (n,)", logits=logits, labels=labels)
+    need = "shapes (n, n) and (n,)" + ("" if axis_name is None else " over all devices")
+    _arrays.require(square, need, logits=logits, labels=labels)
     each = optax.losses.sigmoid_binary_cross_entropy(logits, labels[:, None] == labels)
     return _balanced(each, each, labels)
 
@@ -68,6 +76,6 @@ def all_pairs_contrastive_loss(
     >>> float(all_pairs_contrastive_loss([[0.0], [2.0], [7.0]], [0, 0, 1]))
     1.0
     """
-    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
-    squared = pairwise_squared_l2(embeddings)
+    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
+    squared = squared_l2_by_products(embeddings)
     return _balanced(squared, _intrusion(squared, margin), labels) / 2

@@ -6,33 +6,40 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays
+from fewshot_jax.losses import _arrays, _values
 from fewshot_jax.losses._arrays import AxisName, masked_mean
-from fewshot_jax.losses.distances import cosine_similarity, pairwise_squared_l2
+from fewshot_jax.losses.distances import cosine_similarity, squared_l2_by_products
 
 
 def prototypical_loss(
-    support: ArrayLike, support_labels: ArrayLike, queries: ArrayLike, query_labels: ArrayLike
+    support: ArrayLike,
+    support_labels: ArrayLike,
+    queries: ArrayLike,
+    query_labels: ArrayLike,
+    *,
+    axis_name: AxisName = None,
 ) -> Array:
     """Cross-entropy of queries under minus the squared distance to class means (Snell, 2017).
 
     `support` is (m, k) and `queries` (n, k), with any integer labels. Queries of a class without
-    support are ignored.
+    support are ignored. With `axis_name`, both sets are split over the devices.
 
     >>> round(float(prototypical_loss([[0.0], [2.0]], [7, 9], [[1.0]], [7])), 4)
     0.6931
     """
     support, queries = _arrays.same_width(support=support, queries=queries)
-    support_labels = _arrays.row_labels("support_labels", support_labels, "support", support)
-    query_labels = _arrays.row_labels("query_labels", query_labels, "queries", queries)
+    known, asked = _values.class_labels(support_labels=support_labels, query_labels=query_labels)
+    _arrays.per_row("support_labels", known, "support", support)
+    _arrays.per_row("query_labels", asked, "queries", queries)
+    support, known, queries, asked = _arrays.gathered((support, known, queries, asked), axis_name)
     origin = jax.lax.stop_gradient(support.mean(0))
     # A class's prototype stands at its first support row, so the class count need not be static.
-    classmates = support_labels[:, None] == support_labels
+    classmates = known[:, None] == known
     first = classmates.argmax(1)
     sums = jax.ops.segment_sum(support - origin, first, len(support))
-    distances = pairwise_squared_l2(queries - origin, sums / classmates.sum(1, keepdims=True))
+    distances = squared_l2_by_products(queries - origin, sums / classmates.sum(1, keepdims=True))
     logits = jnp.where(first == jnp.arange(len(support)), -distances, -jnp.inf)
-    own = query_labels[:, None] == support_labels
+    own = asked[:, None] == known
     each = optax.losses.softmax_cross_entropy_with_integer_labels(logits, own.argmax(1))
     return masked_mean(each, own.any(1))
 
@@ -51,8 +58,8 @@ def supervised_contrastive_loss(
     >>> round(float(supervised_contrastive_loss([[1.0], [1.0], [1.0]], [0, 0, 1])), 4)
     0.6931
     """
-    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
-    logits = cosine_similarity(embeddings) / temperature
+    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
+    logits = cosine_similarity(embeddings) / _values.number("temperature", temperature, "above 0")
     positive, _ = _arrays.pair_masks(labels)
     count = positive.sum(1, dtype=logits.dtype)
     others = jnp.where(jnp.eye(len(labels), dtype=bool), -1e30, logits)
@@ -67,18 +74,22 @@ def cosine_softmax_loss(
     *,
     scale: float = 30.0,
     margin: float = 0.1,
+    axis_name: AxisName = None,
 ) -> Array:
     """Mean cross-entropy of scale · (cosine − margin at the true class) (CosFace; Wang, 2018).
 
     `embeddings` is (n, k), `labels` (n,), and `class_vectors` (classes, k) is learned. A label
-    outside the table gives NaN.
+    outside the table is refused, or gives NaN where it is traced.
 
     >>> round(float(cosine_softmax_loss([[1.0, 1.0]], [0], jnp.eye(2), margin=0.0)), 4)
     0.6931
     """
     embeddings, vectors = _arrays.same_width(embeddings=embeddings, class_vectors=class_vectors)
-    labels = _arrays.row_labels("labels", labels, "embeddings", embeddings)
+    labels = _values.table_rows(labels, len(vectors))
+    _arrays.per_row("labels", labels, "embeddings", embeddings)
+    scale = _values.number("scale", scale, "above 0")
+    margin = _values.number("margin", margin, "finite")
     own = labels[:, None] == jnp.arange(len(vectors))
     logits = scale * (cosine_similarity(embeddings, vectors) - margin * own)
-    labels = jnp.where(labels < 0, len(vectors), labels)
-    return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    each = optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return _arrays.batch_mean(each, axis_name)

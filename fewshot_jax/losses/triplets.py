@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays
+from fewshot_jax.losses import _arrays, _values
 from fewshot_jax.losses._arrays import AxisName
-from fewshot_jax.losses.distances import pairwise_l2
+from fewshot_jax.losses.distances import squared_l2_by_products
 
 
 def triplet_loss(
@@ -36,14 +36,15 @@ def triplet_loss(
     """
     if mining not in ("hard", "semihard"):
         raise ValueError(f"`mining` must be 'hard' or 'semihard', but is {mining!r}")
-    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
+    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
+    margin = _values.number("margin", margin, "at least 0")
     mine = _batch_hard if mining == "hard" else _semihard
     return mine(embeddings, *_arrays.pair_masks(labels), margin)
 
 
 def _batch_hard(embeddings: Array, positive: Array, negative: Array, margin: float) -> Array:
     # Only the chosen distances need a gradient, so they are measured again from their rows.
-    distances = pairwise_l2(jax.lax.stop_gradient(embeddings))
+    distances = _arrays.safe_sqrt(squared_l2_by_products(jax.lax.stop_gradient(embeddings)))
     farthest = embeddings[jnp.where(positive, distances, -1).argmax(1)]
     nearest = embeddings[jnp.where(negative, distances, jnp.inf).argmin(1)]
     to_positive, to_negative = (
@@ -54,7 +55,7 @@ def _batch_hard(embeddings: Array, positive: Array, negative: Array, margin: flo
 
 
 def _semihard(embeddings: Array, positive: Array, negative: Array, margin: float) -> Array:
-    distances = pairwise_l2(embeddings)
+    distances = _arrays.safe_sqrt(squared_l2_by_products(embeddings))
     fixed = jax.lax.stop_gradient(distances)
     positive = positive & negative.any(1, keepdims=True)
     anchors = jnp.arange(len(fixed))
