@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import losses, mcr
+from fewshot_jax.mcr import canonical, readout, ridge, rows
 
 _BATCH_SIZE = 256
 _ADAM = optax.scale_by_adam()
@@ -49,9 +50,11 @@ class MCRClassifier(
 
     Args:
         n_components: how many of the ordered features to keep; by default all, at most classes − 1.
-        shrinkage: from 0 to 1, or "auto". Use "auto" where rows are few beside the columns.
-        hidden_layer_sizes: empty for the closed form. Otherwise f is a ReLU network of these
-            widths, trained on the H-score; the closed form is then applied to its outputs.
+        shrinkage: "auto" regularises as the rows suggest, and refines the closed form's scores for
+            their projection onto probabilities. A number from 0 to 1, or "ledoit-wolf", predicts
+            with the closed form itself; 0 is the paper's formula.
+        hidden_layer_sizes: empty for a linear f. Otherwise f is a ReLU network of this width or
+            these widths, trained on the H-score; the rest is then applied to its outputs.
         max_steps, learning_rate, random_state: for that training.
 
     Attributes:
@@ -64,8 +67,8 @@ class MCRClassifier(
 
     _parameter_constraints: ClassVar = {
         "n_components": [Interval(Integral, 1, None, closed="left"), None],
-        "shrinkage": [Interval(Real, 0, 1, closed="both"), StrOptions({"auto"})],
-        "hidden_layer_sizes": ["array-like"],
+        "shrinkage": [Interval(Real, 0, 1, closed="both"), StrOptions({"auto", "ledoit-wolf"})],
+        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
         "max_steps": [Interval(Integral, 1, None, closed="left")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
         "random_state": ["random_state"],
@@ -75,8 +78,8 @@ class MCRClassifier(
         self,
         n_components: int | None = None,
         *,
-        shrinkage: mcr.Shrinkage = 0.0,
-        hidden_layer_sizes: Sequence[int] = (),
+        shrinkage: mcr.Shrinkage = "auto",
+        hidden_layer_sizes: int | Sequence[int] = (),
         max_steps: int = 500,
         learning_rate: float = 1e-2,
         random_state: Any = 0,
@@ -88,40 +91,69 @@ class MCRClassifier(
         self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """A `sample_weight` of 0 drops a row, and one of 2 repeats it."""
         self._validate_params()
-        X, y = validate_data(self, X, y, dtype=(np.float64, np.float32))
+        hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
+        if not all(isinstance(width, int) and width > 0 for width in hidden):
+            raise ValueError(f"`hidden_layer_sizes` must be positive integers, but is {hidden}")
+        X, y = validate_data(self, X, y, dtype=(np.float64, np.float32, np.float16))
         check_classification_targets(y)
+        weights = rows.checked_weights(sample_weight, len(X))
+        if not weights.all():
+            X, y, weights = (each[weights > 0] for each in (X, y, weights))
         self.classes_, labels = np.unique(y, return_inverse=True)
-        self.layers_ = self._learn(X, labels) if len(self.hidden_layer_sizes) else []
-        found = mcr.maximal_correlations(self._features(X), labels, shrinkage=self.shrinkage)
-        self.solution_ = found.first(self.n_components)
+        self.layers_ = self._learn(X.astype(float), labels, weights, hidden) if hidden else []
+        data = rows.checked(self._features(X), labels, weights)
+        choice = ridge.choose(data, self.shrinkage)
+        self.solution_ = mcr.solve(data, choice).first(self.n_components)
         self.correlations_ = self.solution_.correlations
         self._n_features_out = len(self.correlations_)
+        self.readout_ = self._readout(data, choice.spectrum)
         return self
 
-    def _learn(self, X: np.ndarray, labels: np.ndarray) -> list[Any]:
+    def _readout(self, data: rows.Rows, spectrum: canonical.Spectrum) -> readout.Readout:
+        if self.shrinkage != "auto":
+            mean, g, prior = self.solution_.label_model()
+            return readout.Readout(mean, g.T * prior, prior)
+        if self.n_components is not None:
+            kept = self.solution_.projection[data.varying]
+            [inner] = canonical.quick_spectra(
+                data.centred @ kept, data.shares, np.ones(len(kept.T))
+            )
+            spectrum = inner._replace(directions=kept @ inner.directions)
+        return readout.refined(data, spectrum)
+
+    def _learn(
+        self, X: np.ndarray, labels: np.ndarray, weights: np.ndarray, hidden: list[int]
+    ) -> list[Any]:
         rng, classes = check_random_state(self.random_state), len(self.classes_)
-        self.scaler_ = StandardScaler().set_output(transform="default").fit(X)
+        self.scaler_ = StandardScaler().set_output(transform="default")
+        self.scaler_.fit(X, sample_weight=weights)
         x = self.scaler_.transform(X)
 
         def dense(inputs: int, outputs: int) -> np.ndarray:
             return rng.normal(0, inputs**-0.5, (inputs, outputs))
 
-        widths = [X.shape[1], *self.hidden_layer_sizes]
+        widths = [X.shape[1], *hidden]
         layers = [(dense(a, b), np.zeros(b)) for a, b in itertools.pairwise(widths)]
         params = (layers, dense(widths[-1], classes), dense(classes, classes))
         state = _ADAM.init(params)
+        # Drawn in an order of their own, a repeated row and a heavier one give the same batches.
+        order = np.lexsort((labels, np.sum(X * rng.normal(size=X.shape[1]), 1)))
+        ends = np.cumsum(weights[order])
         for rate in np.linspace(self.learning_rate, 0, self.max_steps, endpoint=False):
-            rows = rng.randint(0, len(x), _BATCH_SIZE)
-            params, state = _ascend(params, state, x[rows], labels[rows], rate)
+            batch = order[np.searchsorted(ends, rng.uniform(0, ends[-1], _BATCH_SIZE))]
+            params, state = _ascend(params, state, x[batch], labels[batch], rate)
         layers, output, _ = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
         return [*layers, output]
 
     def _features(self, X: np.ndarray) -> np.ndarray:
         if not self.layers_:
             return X
-        return _hidden(self.layers_[:-1], self.scaler_.transform(X)) @ self.layers_[-1]
+        return (
+            _hidden(self.layers_[:-1], self.scaler_.transform(X.astype(float))) @ self.layers_[-1]
+        )
 
     def _checked_features(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -132,7 +164,8 @@ class MCRClassifier(
         return (self._checked_features(X) - self.solution_.mean) @ self.solution_.projection
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return mcr.probabilities(self._checked_features(X), self.solution_.label_model())
+        features = self._checked_features(X)
+        return self.readout_.probabilities(features)
 
     def predict(self, X: Any) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)

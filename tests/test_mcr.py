@@ -3,13 +3,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.covariance import ledoit_wolf
-from sklearn.datasets import load_iris, make_circles
+from sklearn.datasets import load_digits, load_iris, load_wine, make_circles
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from fewshot_jax import MCRClassifier, losses, mcr
+from fewshot_jax.mcr import ridge, rows
 
 
 def classes(n=60, k=5, seed=0):
@@ -25,21 +27,23 @@ def between(f, labels):
 def test_best_g_is_the_closed_form_and_a_stationary_point():
     f, labels = classes()
     inverse = np.linalg.inv(np.cov(f.T, ddof=0))
-    g = mcr.best_g(f, labels).g
+    g = mcr.best_g(f, labels, shrinkage=0).g
     assert_allclose(
         g, [inverse @ (f[labels == c].mean(0) - f.mean(0)) for c in range(4)], atol=1e-10
     )
     score, slope = jax.value_and_grad(losses.label_hscore, 2)(f, labels, g, center=True, ddof=0)
     assert_allclose(score, np.trace(inverse @ between(f, labels)) / 2, rtol=1e-5)
     assert_allclose(slope, 0, atol=1e-5)
-    assert_allclose(mcr.transferability(f, labels), 2 * score, rtol=1e-5)
+    assert_allclose(mcr.transferability(f, labels, shrinkage=0), 2 * score, rtol=1e-5)
 
 
 def test_the_posterior_is_least_squares_on_one_hot_labels():
     (f, labels), (new, _) = classes(), classes(seed=1)
     weights = np.linalg.lstsq(np.c_[f, np.ones(60)], np.eye(4)[labels])[0]
     assert_allclose(
-        mcr.posterior(new, mcr.best_g(f, labels)), np.c_[new, np.ones(60)] @ weights, atol=1e-10
+        mcr.posterior(new, mcr.best_g(f, labels, shrinkage=0)),
+        np.c_[new, np.ones(60)] @ weights,
+        atol=1e-10,
     )
 
 
@@ -47,7 +51,7 @@ def test_probabilities_are_the_simplex_projection_and_ignore_the_batch():
     import optax
 
     f, labels = classes()
-    model = mcr.best_g(f, labels)
+    model = mcr.best_g(f, labels, shrinkage=0)
     raw, found = mcr.posterior(f, model), mcr.probabilities(f, model)
     assert raw.min() < 0
     assert_allclose(found, jax.vmap(optax.projections.projection_simplex)(raw), atol=1e-6)
@@ -57,8 +61,8 @@ def test_probabilities_are_the_simplex_projection_and_ignore_the_batch():
 @pytest.mark.parametrize("k", [1, 2, 8])
 def test_the_bound_and_what_reaches_it(k):
     f, labels = classes(k=k)
-    assert 0 < mcr.transferability(f, labels) < min(k, 3)
-    assert_allclose(mcr.transferability(np.eye(4)[labels], labels), 3)
+    assert 0 < mcr.transferability(f, labels, shrinkage=0) < min(k, 3)
+    assert_allclose(mcr.transferability(np.eye(4)[labels], labels, shrinkage=0), 3)
 
 
 def test_maximal_correlations_of_a_discrete_pair_are_its_singular_values():
@@ -68,7 +72,7 @@ def test_maximal_correlations_of_a_discrete_pair_are_its_singular_values():
     joint = np.histogram2d(x, y, (6, 4))[0] / 500
     independent = np.outer(joint.sum(1), joint.sum(0))
     singular = np.linalg.svd((joint - independent) / np.sqrt(independent), compute_uv=False)
-    found = mcr.maximal_correlations(np.eye(6)[x], y)
+    found = mcr.maximal_correlations(np.eye(6)[x], y, shrinkage=0)
     assert_allclose(found.correlations, singular[:3])
     f = (np.eye(6)[x] - found.mean) @ found.projection
     assert_allclose(f.T @ f / 500, np.eye(3), atol=1e-10)
@@ -82,18 +86,134 @@ def test_constant_repeated_and_rescaled_columns_change_nothing(dtype):
         f * [1e-6, 1, 1e6, 1, 1] + [0, 100, 0, 0, 0], np.full(60, 0.1), f[:, :2], f.sum(1) / 3
     ]
     assert_allclose(
-        mcr.transferability(padded.astype(dtype), labels), mcr.transferability(f, labels), rtol=1e-4
+        mcr.transferability(padded.astype(dtype), labels, shrinkage=0),
+        mcr.transferability(f, labels, shrinkage=0),
+        rtol=1e-4,
     )
     assert mcr.transferability(np.ones((60, 3)), labels, shrinkage="auto") == 0
 
 
 def test_more_features_than_rows():
     f, labels = classes(n=14, k=40)
-    assert_allclose(mcr.transferability(f, labels), 3)
+    assert_allclose(mcr.transferability(f, labels, shrinkage=0), 3)
     z = (f - f.mean(0)) / f.std(0)
     shrunk, amount = ledoit_wolf(z)
     expected = (1 - amount) * np.trace(np.linalg.solve(shrunk, between(z, labels)))
-    assert_allclose(mcr.transferability(f, labels, shrinkage="auto"), expected)
+    assert_allclose(mcr.transferability(f, labels, shrinkage="ledoit-wolf"), expected)
+
+
+def test_numeric_shrinkage_moves_the_standardised_covariance_toward_the_identity():
+    f, labels = classes()
+    f = np.c_[f, f[:, :1] + 0.1 * classes(k=30, seed=1)[0]]
+    shrunk = 0.6 * np.cov(f.T, ddof=0) + 0.4 * np.diag(f.var(0))
+    g = [np.linalg.solve(shrunk, f[labels == c].mean(0) - f.mean(0)) for c in range(4)]
+    model = mcr.best_g(f, labels, shrinkage=0.4)
+    assert_allclose(model.g, g, atol=1e-10)
+    fitted = MCRClassifier(shrinkage=0.4).fit(f, labels)
+    assert_allclose(fitted.predict_proba(f), mcr.probabilities(f, model), atol=1e-10)
+    copies = np.tile(np.eye(4)[labels], 20)
+    assert mcr.maximal_correlations(copies, labels, shrinkage=0.9).correlations.max() <= 1
+
+
+def test_left_out_errors_are_those_of_fitting_again():
+    f, labels = classes(n=21, k=30)
+    data = rows.checked(f, labels)
+    spectrum = ridge.choose(data, 0).spectrum
+    z, codes = f / f.std(0), np.eye(4)[labels] / np.sqrt(data.prior)
+    expected = []
+    for row in range(21):
+        rest = np.arange(21) != row
+        fitted = Ridge(21 * 0.5).fit(z[rest], codes[rest])
+        expected.append(np.sum((fitted.predict(z[[row]]) - codes[row]) ** 2))
+    assert_allclose(ridge._left_out_errors(data, spectrum, [0.5], np.arange(21))[0], expected)
+
+
+@pytest.mark.parametrize("width", [1, 30, 150, 199, 2000])
+def test_noise_of_any_width_scores_near_zero(width):
+    rng, labels = np.random.default_rng(width), np.arange(200) % 5
+    noise = rng.normal(size=(200, width))
+    for f in (noise, noise.cumsum(1), np.exp(noise) * 10 ** rng.uniform(-3, 3, width)):
+        assert 0 <= mcr.transferability(f, labels) < 0.1
+        assert mcr.maximal_correlations(f, labels).correlations.max() < 0.3
+
+
+def test_the_default_score_and_correlations_estimate_the_population_ones():
+    f, labels = classes(n=20_000, k=8)
+    truth = mcr.maximal_correlations(f, labels, shrinkage=0).correlations
+    f, labels = f[:400], labels[:400]
+    assert_allclose(mcr.transferability(f, labels), np.sum(truth**2), rtol=0.1)
+    assert_allclose(mcr.maximal_correlations(f, labels).correlations, truth, atol=0.07)
+    with pytest.raises(ValueError, match="one row of each class"):
+        mcr.transferability(f, np.arange(400))
+
+
+@pytest.mark.parametrize("shrinkage", ["auto", 0])
+@pytest.mark.parametrize("dtype", [np.float16, jax.numpy.bfloat16])
+def test_half_precision_scores_as_single_does(dtype, shrinkage):
+    f, labels = classes(n=200, k=8)
+    f = np.float32(f @ np.random.default_rng(0).normal(size=(8, 150)))
+    scores = [mcr.transferability(x, labels, shrinkage=shrinkage) for x in (f.astype(dtype), f)]
+    assert_allclose(*scores, rtol=0.02)
+
+
+@pytest.mark.parametrize("function", [mcr.best_g, mcr.maximal_correlations, mcr.transferability])
+def test_continuous_labels_and_bad_weights_are_refused(function):
+    f, labels = classes()
+    for bad in (f[:, 0], f[:, 0].astype(object), np.where(labels, labels, np.nan)):
+        with pytest.raises(ValueError, match="continuous"):
+            function(f, bad)
+    for bad in (labels - 1, 0 * labels, labels[1:]):
+        with pytest.raises(ValueError, match="`sample_weight`"):
+            function(f, labels.astype(float), sample_weight=bad)
+
+
+@pytest.mark.parametrize("shrinkage", ["auto", "ledoit-wolf", 0])
+def test_weights_repeat_rows_and_may_sum_to_one(shrinkage):
+    (f, labels), counts = classes(), np.arange(60) % 4
+
+    def g(*data, **weights):
+        return mcr.best_g(*data, shrinkage=shrinkage, **weights).g
+
+    repeated = g(f.repeat(counts, 0), labels.repeat(counts))
+    assert_allclose(g(f, labels, sample_weight=counts), repeated, atol=1e-9)
+    assert_allclose(g(f, labels, sample_weight=np.full(60, 1 / 60)), g(f, labels), atol=1e-9)
+
+
+def in_a_row():
+    """Least squares never predicts the inner ones of these classes."""
+    rng, y = np.random.default_rng(0), np.arange(3000) % 6
+    return (rng.normal(size=(3000, 2)) + np.c_[3 * y, y % 2]) * [1e-3, 1e3], y
+
+
+@pytest.mark.parametrize(
+    ("load", "mixed", "sizes"),
+    [
+        (lambda: load_digits(return_X_y=True), False, (1, 2, 5, 7, 20, 100)),
+        (lambda: load_iris(return_X_y=True), False, (1, 5, 20)),
+        (lambda: load_wine(return_X_y=True), True, (1, 2, 5, 20)),
+        (in_a_row, True, (2, 20, 300)),
+    ],
+)
+def test_the_default_keeps_up_with_logistic_regression(load, mixed, sizes):
+    (x, y), peer = load(), LogisticRegression(max_iter=1000)
+    models = MCRClassifier(), make_pipeline(StandardScaler(), peer) if mixed else peer
+    rng = np.random.default_rng(0)
+    for size in sizes:
+        scores = []
+        for _ in range(8 if size < 100 else 1):
+            train = np.ravel([rng.permutation(np.flatnonzero(y == c))[:size] for c in set(y)])
+            test = np.setdiff1d(np.arange(len(y)), train)
+            scores.append([m.fit(x[train], y[train]).score(x[test], y[test]) for m in models])
+        ours, theirs = np.mean(scores, 0)
+        assert ours > theirs - 0.02, size
+
+
+def test_predictions_use_only_the_components_kept():
+    f, labels = classes()
+    fitted = MCRClassifier(1).fit(f, labels)
+    [direction] = fitted.solution_.projection.T
+    along = np.outer(f @ direction, direction) / (direction @ direction)
+    assert_allclose(fitted.predict_proba(along), fitted.predict_proba(f), atol=1e-9)
 
 
 def test_whitening_makes_the_within_class_covariance_round():
@@ -120,6 +240,4 @@ def test_string_labels_in_a_pipeline_and_a_grid_search():
 def test_a_learned_f_solves_what_a_linear_one_cannot():
     x, y = make_circles(300, noise=0.05, factor=0.5, random_state=0)
     assert MCRClassifier().fit(x[:200], y[:200]).score(x[200:], y[200:]) < 0.7
-    assert (
-        MCRClassifier(hidden_layer_sizes=(32,)).fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.97
-    )
+    assert MCRClassifier(hidden_layer_sizes=32).fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.97
