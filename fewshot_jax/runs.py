@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.settings import RunOptions, flag
 
 _LOCK = ".lock"
+_RUNS = Path("runs")
 _NOT_FLAGS = {"command": "the command", "labels": "the checksum of the training labels"}
 
 
@@ -70,12 +72,12 @@ def _summary_writer() -> Any:
 
 def _default_folder(name: str, resume: bool) -> Path:
     """runs/NAME-1, -2, …: a new one, or the latest to resume."""
-    earlier = (path.parent.name for path in Path("runs").glob(f"{name}-*/config.json"))
+    earlier = (path.parent.name for path in _RUNS.glob(f"{name}-*/config.json"))
     suffixes = (folder.removeprefix(f"{name}-") for folder in earlier)
     last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     for number in itertools.count(max(last, 1) if resume else last + 1):
         with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", f"{name}-{number}")).mkdir(parents=True, exist_ok=resume)
+            (folder := _RUNS / f"{name}-{number}").mkdir(parents=True, exist_ok=resume)
             break
     return folder
 
@@ -100,9 +102,14 @@ def _require_same_settings(path: Path, config: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
-    """Claim a folder that is empty or, with `resume`, holds this same run."""
+    """Claim a folder that is empty or, with `resume`, holds this same run.
+
+    A run that fails before it has a checkpoint or a result leaves nothing.
+    """
     if options.tensorboard:
         _summary_writer()
+    top = options.out or _RUNS
+    made = [path for path in (top, *top.parents) if not path.exists()]
     folder = options.out or _default_folder(config["command"], options.resume)
     if folder.is_file():
         raise FewshotError(f"--out {folder} is a file; a run needs a folder.")
@@ -111,24 +118,56 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise FewshotError(f"Another run is using {folder}. Choose another --out.") from None
-    with lock, contextlib.closing(Run(folder, config, options)) as run:
-        if not _contents(folder):
-            if options.resume:
-                terminal.note(f"{folder} holds nothing to resume, so the run starts there.")
-            versioned = {"format_version": storage.FORMAT_VERSION, **config}
-            storage.write_json(folder / "config.json", versioned)
-        elif options.resume:
-            _require_same_settings(folder / "config.json", config)
-        else:
-            hint = ", or add --resume to go on with it" if "steps" in config else ""
-            raise FewshotError(f"{folder} is not empty. Choose another --out{hint}.")
-        try:
-            yield run
-        except (FewshotError, KeyboardInterrupt):
-            # A run that ended before its first step should not block the next try.
-            if _contents(folder) == ["config.json"]:
-                (folder / "config.json").unlink()
-            raise
+    try:
+        with lock:
+            try:
+                _begin(folder, config, options)
+                with contextlib.closing(Run(folder, config, options)) as run:
+                    yield run
+            except BaseException:
+                _clear_false_start(folder)
+                if not (folder / "config.json").exists():
+                    with contextlib.suppress(OSError):  # Windows deletes it on release.
+                        (folder / _LOCK).unlink()
+                raise
+    except BaseException:
+        for path in made if options.out else [folder, *made]:
+            with contextlib.suppress(OSError):  # It is not empty.
+                path.rmdir()
+        raise
+
+
+def _begin(folder: Path, config: dict[str, Any], options: RunOptions) -> None:
+    _clear_false_start(folder)  # One that was killed could not do that itself.
+    if not _contents(folder):
+        if options.resume:
+            terminal.note(f"{folder} holds nothing to resume, so the run starts there.")
+        versioned = {"format_version": storage.FORMAT_VERSION, **config}
+        storage.write_json(folder / "config.json", versioned)
+    elif options.resume:
+        _require_same_settings(folder / "config.json", config)
+    else:
+        hint = ", or add --resume to go on with it" if "steps" in config else ""
+        raise FewshotError(f"{folder} is not empty. Choose another --out{hint}.")
+
+
+def _clear_false_start(folder: Path) -> None:
+    """Empty a folder that holds only a run's settings and first log lines."""
+    names = set(_contents(folder))
+    if names - {"config.json", "metrics.jsonl", "tensorboard", "checkpoints"}:
+        return
+    # Orbax gives a checkpoint its step's name only once it is whole.
+    if any("tmp" not in path.name for path in folder.glob("checkpoints/*/*")):
+        return
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        ours = "command" in config and config["format_version"] <= storage.FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    # The settings go last: they are what marks the rest as ours.
+    for name in sorted(names, key="config.json".__eq__) if ours else ():
+        path = folder / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _contents(folder: Path) -> list[str]:

@@ -1,11 +1,11 @@
 """Every setting, as frozen dataclasses. Each field is a command-line flag; this imports no JAX."""
 
-import math
 import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from fewshot_jax import memory
 from fewshot_jax.errors import FewshotError
 
 SiameseLoss = Literal[
@@ -24,12 +24,17 @@ SiameseLoss = Literal[
     "soft-hgr",
 ]
 
+MAX_STEPS = 20_000_000
+_MAX_LAYERS, _MAX_CHANNELS, _MAX_KERNEL = 64, 8192, 32
+_MAX_PAIRS_AN_EPOCH = _MAX_TRIAL_IMAGES = 200_000_000
+_MAX_SOFT_HGR_VIEWS = 32  # Each pair of views is compiled on its own.
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def bounded(default: Any, low: float, high: float = math.inf) -> Any:
+def bounded(default: Any, low: float, high: float = 10**9) -> Any:
     """A field whose value, or each of whose values, must lie from `low` to `high`."""
     return field(default=default, metadata={"range": (low, high)})
 
@@ -45,8 +50,8 @@ class Settings:
                 continue
             low, high = each.metadata["range"]
             values = value if isinstance(value, tuple) else (value,)
-            if not all(math.isfinite(x) and low <= x <= high for x in values):
-                span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            if not all(low <= x <= high for x in values):
+                span = f"at least {low} and at most {high:,}"
                 raise FewshotError(f"{flag(each.name)} must be {span}, not {value}.")
 
     def flat(self) -> dict[str, Any]:
@@ -75,9 +80,14 @@ class Convolution(NamedTuple):
 
 
 def _convolution(text: str) -> Convolution:
-    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:s([1-9]))?(p?)", text)
+    match = re.fullmatch(r"([1-9]\d{0,99})x([1-9]\d{0,99})(?:s([1-9]))?(p?)", text)
     if not match:
         raise FewshotError(f"--layers takes entries such as 32x3, 32x3p or 32x5s2, not {text!r}.")
+    if int(match[1]) > _MAX_CHANNELS or int(match[2]) > _MAX_KERNEL:
+        raise FewshotError(
+            f"--layers takes at most {_MAX_CHANNELS:,} channels and kernels of {_MAX_KERNEL}, "
+            f"not {text}."
+        )
     return Convolution(int(match[1]), int(match[2]), int(match[3] or 1), bool(match[4]))
 
 
@@ -87,9 +97,9 @@ class Architecture(Settings):
 
     layers: tuple[str, ...]
     """Convolutions as CHANNELSxKERNEL; add s2 for stride 2, and p to pool: 32x5s2 64x3p."""
-    features: int = bounded(128, 1)
+    features: int = bounded(128, 1, 65_536)
     """Width of the embedding."""
-    hidden: int = bounded(0, 0)
+    hidden: int = bounded(0, 0, 65_536)
     """Width of a dense layer before the embedding; 0 for none."""
     padding: Literal["same", "valid"] = "same"
     """Padding of the convolutions."""
@@ -104,6 +114,8 @@ class Architecture(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(self.layers) > _MAX_LAYERS:
+            raise FewshotError(f"--layers takes at most {_MAX_LAYERS}, not {len(self.layers)}.")
         self.convolutions  # noqa: B018  (parsing checks them)
 
     @property
@@ -180,7 +192,7 @@ class Recipe(Settings):
     preprocessing: Preprocessing = Preprocessing()
     augmentation: Augmentation = Augmentation()
     optimization: Optimization = Optimization()
-    batch_size: int = bounded(128, 2)
+    batch_size: int = bounded(128, 2, 131_072)
     """Images a step, over all devices."""
     seed: int = bounded(0, 0, 2**31 - 1)
     """Seed of the weights, batches and augmentation."""
@@ -193,6 +205,10 @@ class Recipe(Settings):
     init: str | None = None
     """A saved model whose encoder to fine-tune, or 'shipped'."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        memory.require(self.flat(), self.architecture.convolutions)
+
 
 @dataclass(frozen=True)
 class MCRRecipe(Recipe):
@@ -200,9 +216,9 @@ class MCRRecipe(Recipe):
 
     loss: Literal["both", "hscore", "logloss"] = "both"
     """Which models to train."""
-    epochs: float = bounded(1.0, 1e-6)
+    epochs: float = bounded(1.0, 1e-6, MAX_STEPS)
     """Passes over the training images."""
-    steps: int | None = bounded(None, 1)
+    steps: int | None = bounded(None, 1, MAX_STEPS)
     """Training steps, in place of --epochs."""
     center: bool = True
     """Centre the H-score's second moments."""
@@ -222,7 +238,7 @@ class SiameseRecipe(Recipe):
 
     loss: SiameseLoss = "cosine-softmax"
     """The training loss."""
-    steps: int = bounded(1000, 1)
+    steps: int = bounded(1000, 1, MAX_STEPS)
     """Training steps."""
     head: Literal["cosine", "l2", "l1"] = "cosine"
     """How embeddings are compared; l1 and l2 are learned, by the pair and all-pairs losses."""
@@ -230,7 +246,7 @@ class SiameseRecipe(Recipe):
     """The loss's margin; by default the loss's own."""
     scale: float | None = bounded(None, 1e-3)
     """Factor on the cosines; by default the loss's own."""
-    examples: int = bounded(2, 1)
+    examples: int = bounded(2, 1, 1024)
     """Images of each class in a batch."""
     alphabets: int = bounded(0, 0)
     """Draw each batch from this many alphabets, for harder negatives; 0 for all."""
@@ -242,9 +258,9 @@ class SiameseRecipe(Recipe):
     """Orientations of an image whose embeddings are joined at test time."""
     whiten: float = bounded(0.0, 0, 0.999)
     """After training, how far to even out the within-class variance of the embedding."""
-    pairs: int | None = bounded(None, 2)
+    pairs: int | None = bounded(None, 2, 20_000_000)
     """For the pair losses: how many pairs; by default all of classmates and as many others."""
-    copies: int | None = bounded(None, 0)
+    copies: int | None = bounded(None, 0, 1000)
     """For the pair losses: fixed augmented copies of each pair; by default a new one each time."""
 
     def __post_init__(self) -> None:
@@ -253,6 +269,13 @@ class SiameseRecipe(Recipe):
             raise FewshotError(f"--head {self.head} is learned by --loss pair or all-pairs only.")
         if self.head != "cosine" and (self.views != 1 or self.whiten):
             raise FewshotError(f"--head {self.head} needs --views 1 and --whiten 0.")
+        if self.loss == "soft-hgr" and self.examples > _MAX_SOFT_HGR_VIEWS:
+            raise FewshotError(f"--loss soft-hgr takes --examples {_MAX_SOFT_HGR_VIEWS} at most.")
+        # By default there are at most two million.
+        if (self.pairs or 2_000_000) * (1 + (self.copies or 0)) > _MAX_PAIRS_AN_EPOCH:
+            raise FewshotError(
+                f"--pairs and --copies may make {_MAX_PAIRS_AN_EPOCH:,} pairs in all. Lower one."
+            )
 
 
 @dataclass(frozen=True)
@@ -267,8 +290,15 @@ class Evaluation(Settings):
     """Trials behind each figure."""
     views: Literal[1, 8] | None = None
     """Orientations of an image to embed; by default the model's own."""
-    seed: int = bounded(0, 0)
+    seed: int = bounded(0, 0, 2**64 - 1)
     """Seed of the trials."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.trials * (self.ways or 20) * self.shots > _MAX_TRIAL_IMAGES:
+            raise FewshotError(
+                f"--trials × --ways × --shots must be at most {_MAX_TRIAL_IMAGES:,}."
+            )
 
 
 @dataclass(frozen=True)
@@ -309,6 +339,8 @@ class Cluster(Settings):
             > 1
         ):
             raise FewshotError("--coordinator, --processes and --process-id go together.")
+        if self.processes and (self.process_id or 0) >= self.processes:
+            raise FewshotError(f"--process-id must be below --processes {self.processes}.")
 
 
 @dataclass(frozen=True)

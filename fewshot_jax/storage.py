@@ -1,10 +1,11 @@
 """Files that are whole or absent: atomic writes, and arrays with a versioned, checked header."""
 
+import contextlib
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,33 @@ FORMAT_VERSION = 2
 Arrays = dict[str, np.ndarray]
 
 
+@contextlib.contextmanager
+def _claimed(partial: Path, wait: bool) -> Iterator[None]:
+    """Hold a partial file's lock, which dies with its process, and leave neither file behind."""
+    import filelock
+
+    lock = partial.with_suffix(".lock")
+    held = filelock.FileLock(lock).acquire(blocking=wait)
+    try:
+        with held:
+            yield
+    finally:
+        partial.unlink(missing_ok=True)
+        lock.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` in one step: a crash or a full disk leaves the old file as it was."""
+    """Replace `path` in one step: a crash or a full disk leaves the old file as it was.
+
+    It also clears away what killed writes have left in the same folder.
+    """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
+    for left in path.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
+        with contextlib.suppress(OSError), _claimed(left, wait=False):  # Busy, or not ours.
+            pass
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with _claimed(partial, wait=True):
         with partial.open("wb") as file:
             if path.exists():
                 partial.chmod(path.stat().st_mode)
@@ -31,8 +53,6 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -134,7 +134,7 @@ def test_two_processes_match_one_and_survive_a_death(fewshot, command):
     first, second = hosts(*command, "--out run")
     wait_for(saved_step, first)
     second.kill()
-    assert finish(first).status != 0 and finish(second).status != 0 and saved_step() < 400
+    assert finish(first).status != 0 and finish(second).status != 0 and saved_step() < 200
 
     first, second = map(finish, hosts(*command, "--out run --resume"))
     assert first.status == second.status == 0

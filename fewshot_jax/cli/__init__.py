@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ COMMANDS = {
     "calibrate": "fit a gallery's confidence and threshold to a folder of your own",
     "export": "write a model's encoder as a jax.export file",
 }
+_XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 
 
 def _command(arguments: Sequence[str]) -> str:
@@ -61,6 +63,13 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         terminal.note(
             f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+        )
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _XLA_OUT_OF_MEMORY.search(str(error)):
+            raise
+        terminal.note(
+            "Error: there is not enough memory. Free some or, in training, lower --batch-size, "
+            "--size, --layers or --features."
         )
     except KeyboardInterrupt as stop:
         terminal.note(str(stop) or "Stopped.")

@@ -62,8 +62,7 @@ def configure() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # An unusable entry of that cache only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    for name in ("absl", "jax._src.xla_bridge"):
-        logging.getLogger(name).disabled = True
+    logging.getLogger("absl").disabled = True
     sys.unraisablehook = _unless_a_late_write
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax import Array
 from jax.experimental import multihost_utils
 
@@ -20,6 +21,13 @@ def is_primary() -> bool:
 
 def are_accelerators() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def memory_each() -> int:
+    """The bytes that one device can hold. A CPU's devices share the machine's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return psutil.virtual_memory().total // jax.local_device_count()
 
 
 def padded_size(rows: int) -> int:

@@ -3,7 +3,7 @@
 import functools
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,12 +44,19 @@ def steps_a_dispatch(recipe: Recipe) -> int:
     return min(max(_CPU_PIXELS_A_DISPATCH // pixels, 1), _CPU_STEPS_A_DISPATCH)
 
 
-def _spans(start: int, end: int, periods: list[int]) -> list[range]:
+class _Spans(Sequence[range]):
     """The steps from `start` to `end`, cut at every multiple of each period."""
-    cuts = sorted(
-        {end, *(cut for p in periods if p for cut in range(start + p - start % p, end, p))}
-    )
-    return [range(a, b) for a, b in zip([start, *cuts], cuts, strict=False) if a < b]
+
+    def __init__(self, start: int, end: int, periods: list[int]) -> None:
+        multiples = (np.arange(start + p - start % p, end, p) for p in periods if p)
+        # An array, because a list of ranges would take gigabytes in the longest runs.
+        self._cuts = np.unique(np.concatenate([[start, max(start, end)], *multiples]))
+
+    def __len__(self) -> int:
+        return len(self._cuts) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return range(self._cuts[index], self._cuts[index + 1])
 
 
 def _start(task: Task, run: Run, stage: str, pretrained: dict[str, Any] | None) -> Progress:
@@ -68,7 +75,7 @@ def _start(task: Task, run: Run, stage: str, pretrained: dict[str, Any] | None) 
 def _require_finite(values: Any, step: int) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
         raise FewshotError(
-            f"The loss is no longer finite at step {step}. Earlier checkpoints are intact. "
+            f"The loss is no longer finite at step {step}. Any earlier checkpoints are intact. "
             "Start again with a lower --learning-rate."
         )
 
@@ -84,7 +91,7 @@ def train(
     run.rewind(stage, int(start))
     log_every = length * min(max(task.steps // (50 * length), 1), 500 // length)
     periods = [length, log_every, recipe.validate_every, checkpoint_every or 0]
-    spans = _spans(int(start), task.steps, periods)
+    spans = _Spans(int(start), task.steps, periods)
     take_steps, state = build_step(task), devices.replicate(state)
     zero_totals = jax.tree.map(np.zeros_like, state.totals)
     running, detail = None, ""

@@ -9,23 +9,31 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from fewshot_jax import losses
+from fewshot_jax import losses, memory
 from fewshot_jax.data import samplers
 from fewshot_jax.data.composites import with_composites
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.samplers import Batch
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models.heads import init_pair_head, pair_logits
-from fewshot_jax.settings import MCRRecipe, SiameseRecipe
+from fewshot_jax.settings import MAX_STEPS, MCRRecipe, Recipe, SiameseRecipe
+from fewshot_jax.training import devices
 from fewshot_jax.training.step import Metrics, Task
 
 _GLOROT = jax.nn.initializers.glorot_uniform()
 _SCALES = {"cosine-softmax": 20.0, "prototypical": 15.0, "hscore-table": 100.0}
 
 
+def require_room(recipe: Recipe, table_rows: int = 0) -> None:
+    """Refuse a recipe that these devices cannot hold."""
+    layers, room = recipe.architecture.convolutions, devices.memory_each()
+    memory.require(recipe.flat(), layers, room, jax.device_count(), table_rows)
+
+
 def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
     """The H-score against a dense layer on the one-hot label, or log-loss under a softmax."""
     classes, width = len(data.class_names), recipe.architecture.features
+    require_room(recipe, classes)
 
     def init_head(key: Array) -> dict[str, Array]:
         bias = jnp.zeros(width if loss == "hscore" else classes)
@@ -42,6 +50,8 @@ def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
         return {"loss": jnp.average(each, weights=batch.weights)}
 
     steps = recipe.steps or max(1, round(recipe.epochs * -(-len(data) // recipe.batch_size)))
+    if steps > MAX_STEPS:
+        raise FewshotError(f"--epochs makes {steps:,} steps here; the limit is {MAX_STEPS:,}.")
     sample = samplers.epochs(data, recipe.batch_size, recipe.seed)
     return Task(recipe, steps, data, sample, init_head, hscore if loss == "hscore" else logloss)
 
@@ -99,9 +109,10 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: Batch) -> Met
 
 def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
     width, size, turns = recipe.architecture.features, recipe.batch_size, recipe.orientations
+    learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
+    require_room(recipe, learns_table * len(data.class_names) * (1 + recipe.composites) * turns)
     if recipe.composites:
         data = with_composites(data, recipe.composites, recipe.seed)
-    learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
     if not learns_table and recipe.examples < 2:
         raise FewshotError(
             f"--loss {recipe.loss} compares classmates: it needs --examples 2 or more."

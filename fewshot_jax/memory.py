@@ -1,0 +1,59 @@
+"""The least memory that a training step needs, from its settings alone, and the refusal beyond it.
+
+Only arrays that must exist are counted, so that nothing is refused which could have run.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fewshot_jax.errors import FewshotError
+
+# Before any data is read or any device is known, only what no machine could hold is refused.
+_ANY_MACHINE = 1 << 40
+_ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pairs-contrastive")
+
+
+def _numbers(
+    settings: Mapping[str, Any],
+    layers: Sequence[tuple[int, int, int, bool]],
+    devices: int,
+    table_rows: int,
+) -> dict[str, float]:
+    """How many float32 numbers one device holds, by the flags that decide each part."""
+    side, width = settings["size"], settings["channels"]
+    batch, features, loss = settings["batch_size"], settings["features"], settings.get("loss", "")
+    kernels, activations = 0, side**2 * width
+    for channels, kernel, stride, pool in layers:
+        side = max(-(-(side - (kernel - 1) * (settings["padding"] == "valid")) // stride), 0)
+        kernels += kernel**2 * width * channels
+        activations += side**2 * channels
+        side, width = side // (1 + pool), channels
+    inputs, hidden = side**2 * width, settings["hidden"]
+    dense = (inputs + features) * hidden if hidden else inputs * features
+    # Weights come with a gradient and the optimiser's state; activations with a gradient.
+    return {
+        "--layers": 4 * kernels,
+        f"{'--hidden, ' * bool(hidden)}--features or --size": 4 * dense,
+        "--batch-size, --size or --layers": 2 * batch / devices * (activations + hidden),
+        "--batch-size or --features": 2 * batch * (features + table_rows * ("hscore" not in loss)),
+        "--batch-size": batch**2 * (3 if loss in _ALL_PAIRS else loss == "prototypical"),
+        # Whitening finds the eigenvectors of a float64 covariance.
+        "--features": 4 * table_rows * features + 6 * features**2 * bool(settings.get("whiten")),
+    }
+
+
+def require(
+    settings: Mapping[str, Any],
+    layers: Sequence[tuple[int, int, int, bool]],
+    room: int = _ANY_MACHINE,
+    devices: int = 1,
+    table_rows: int = 0,
+) -> None:
+    """Refuse a recipe's flat `settings` if they need more than `room` bytes on each device."""
+    parts = _numbers(settings, layers, devices, table_rows)
+    if (needed := 4 * sum(parts.values())) > room:
+        limit = "the limit is" if room == _ANY_MACHINE else f"each of {devices} here has"
+        raise FewshotError(
+            f"Training would need at least {needed / 2**30:,.1f} GiB of memory on a device, and "
+            f"{limit} {room / 2**30:,.1f} GiB. Lower {max(parts, key=parts.__getitem__)}."
+        )
