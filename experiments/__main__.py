@@ -20,6 +20,7 @@ EXPERIMENTS = (
     "mcr_width",
     "mcr_tsne",
     "mcr_spectrum",
+    "few_rows",
     "omniglot_recipes",
     "omniglot_losses",
     "shipped",
