@@ -13,6 +13,8 @@ _MIN_CONTRAST = 12  # grey levels
 _AROUND = np.array([[-1, -1, -1, 0, 0, 1, 1, 1], [-1, 0, 1, -1, 1, -1, 0, 1]])[..., None]
 # As shares of a drawing's extent: the widest that pens come, and where filled shapes begin.
 _THICKEST_PEN, _SOLID_PEN = 0.22, 0.3
+# As shares of a drawing's extent: dirt is smaller than this, and further from it than this.
+_SPECK_SIZE, _SPECK_DISTANCE = 0.25, 1.0
 
 
 def _paper_is_flat(grey: np.ndarray) -> float | None:
@@ -54,9 +56,30 @@ def find_ink(grey: np.ndarray) -> np.ndarray:
     return (contrast / contrast.max()).astype(np.float32, copy=False)
 
 
-def _cropped(ink: np.ndarray, threshold: float) -> np.ndarray:
+def _cropped(ink: np.ndarray, threshold: float) -> tuple[np.ndarray, bool]:
+    """The ink in its box, and whether many of the box's rows or columns are empty."""
     rows, columns = (np.flatnonzero(ink.max(axis) > threshold) for axis in (1, 0))
-    return ink[max(rows[0] - 1, 0) : rows[-1] + 2, max(columns[0] - 1, 0) : columns[-1] + 2]
+    box = ink[max(rows[0] - 1, 0) : rows[-1] + 2, max(columns[0] - 1, 0) : columns[-1] + 2]
+    return box, len(rows) < 0.6 * box.shape[0] or len(columns) < 0.6 * box.shape[1]
+
+
+def _drawing_among_specks(mask: np.ndarray) -> tuple[slice, ...] | None:
+    """The box round the drawing, if small marks lie far outside it. An i keeps its dot."""
+    from scipy import ndimage
+
+    marks = ndimage.find_objects(ndimage.label(mask, np.ones((3, 3)))[0])
+    starts, stops = np.array([[(s.start, s.stop) for s in mark] for mark in marks]).transpose(
+        2, 0, 1
+    )
+    sizes = (stops - starts).max(1)
+    kept = sizes >= _SPECK_SIZE * sizes.max()
+    while True:  # A dotted line leads away from the strokes a dot at a time.
+        low, high = starts[kept].min(0), stops[kept].max(0)
+        gaps = np.maximum(starts - high, low - stops).max(1)
+        near = gaps <= _SPECK_DISTANCE * (high - low).max()
+        if (near == kept).all():
+            return None if near.all() else tuple(map(slice, np.maximum(low - 1, 0), high + 1))
+        kept = near
 
 
 def _stroke_mask(ink: np.ndarray) -> np.ndarray:
@@ -64,7 +87,9 @@ def _stroke_mask(ink: np.ndarray) -> np.ndarray:
     # Half of a typical stroke's strength: crossings are darker than a thin line, and set the peak.
     inked = ink[ink > 0.2]
     threshold = np.partition(inked, 3 * len(inked) // 4)[3 * len(inked) // 4] * 0.45
-    ink = _cropped(ink, threshold)
+    ink, has_gaps = _cropped(ink, threshold)
+    if has_gaps and (box := _drawing_among_specks(ink > threshold)):
+        return _stroke_mask(ink[box] / ink[box].max())
     side = max(ink.shape)
     if side < _WORKING_SIDE // 3:
         zoom = _WORKING_SIDE // 2 // side + 1
@@ -149,5 +174,5 @@ def is_line_drawing(grey: np.ndarray) -> bool:
     except FewshotError:
         return False
     faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
-    thin = _outline(_cropped(ink, 0.2) > 0.2)[2] < _THICKEST_PEN
+    thin = _outline(_cropped(ink, 0.2)[0] > 0.2)[2] < _THICKEST_PEN
     return bool(faint < 0.25 and strong > 0.45 * faint and thin)
