@@ -192,3 +192,9 @@ def test_users_builders_may_store_images_as_tfds_does(encoding, tmp_path, monkey
     }
     type(f"Own{encoding}", (tfds.core.GeneratorBasedBuilder,), members)
     assert_loads(f"tfds:own{encoding}")
+
+
+def test_built_in_data_loads_where_nothing_can_be_kept(server, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("TFDS_DATA_DIR", "file/data")
+    assert_loads()

@@ -23,16 +23,16 @@ def data_folder() -> Path:
 def cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]) -> Dataset:
     style = "-".join(map(str, preprocessing.flat().values()))
     path = data_folder() / "fewshot_arrays" / f"{name}-{style}-r{_REVISION}.safetensors"
-    if path.exists():
+    if os.access(path, os.R_OK):
         try:
             header, arrays = storage.load(path, "data cache")
             alphabets = header["alphabets"] and tuple(header["alphabets"])
             return Dataset(class_names=tuple(header["class_names"]), alphabets=alphabets, **arrays)
-        except FewshotError:
+        except (FewshotError, OSError):
             print(f"The data cache {path} cannot be read; building it again.", file=sys.stderr)
     data = build()
     columns = {"images": data.images, "labels": data.labels, "drawers": data.drawers}
     names = {"class_names": data.class_names, "alphabets": data.alphabets}
-    with contextlib.suppress(PermissionError):  # A shared, read-only data folder still works.
+    with contextlib.suppress(OSError):  # A read-only or full data folder only costs time.
         storage.save(path, "data cache", names, {k: v for k, v in columns.items() if v is not None})
     return data

@@ -35,13 +35,17 @@ Images = np.ndarray | LazyImages
 
 @dataclass(frozen=True)
 class Dataset:
-    """uint8 images with a label each. Omniglot adds an alphabet a class and a drawer an image."""
+    """uint8 images with a label each. Omniglot adds an alphabet a class and a drawer an image.
+
+    Users' data sets add `identities`: a number an image, which is the same for copies.
+    """
 
     images: Images
     labels: np.ndarray
     class_names: tuple[str, ...]
     alphabets: tuple[str, ...] | None = None
     drawers: np.ndarray | None = None
+    identities: np.ndarray | None = None
 
     @classmethod
     def named(cls, images: Images, names: Sequence[Any] | np.ndarray, **rest: Any) -> Self:
@@ -79,7 +83,29 @@ class Dataset:
             images=LazyImages(images.read, images.rows[rows]) if lazy else images[rows],  # type: ignore[union-attr]
             labels=self.labels[rows],
             drawers=None if self.drawers is None else self.drawers[rows],
+            identities=None if self.identities is None else self.identities[rows],
         )
+
+    def where(self, wanted: np.ndarray) -> Self:
+        """The rows where `wanted` is true."""
+        return self if wanted.all() else self.take(np.flatnonzero(wanted))
+
+    def originals(self) -> np.ndarray:
+        """For each row, the first row that holds the same image."""
+        if self.identities is None:
+            return np.arange(len(self))
+        _, first, group = np.unique(self.identities, return_index=True, return_inverse=True)
+        return first[group]
+
+    def distinct(self) -> Self:
+        """Each image once."""
+        return self.where(self.originals() == np.arange(len(self)))
+
+    def apart_from(self, other: "Dataset") -> Self:
+        """Without copies of `other`'s images."""
+        if self.identities is None or other.identities is None:
+            return self
+        return self.where(~np.isin(self.identities, other.identities))
 
     def in_memory(self) -> Self:
         lazy = self.images

@@ -1,15 +1,14 @@
 """What `--dataset` can name: a built-in set, `tfds:NAME`, a folder or an `.npz`."""
 
 import functools
-import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from fewshot_jax.data import images, ink
+from fewshot_jax.data import copies, folders, images, ink, levels, npz
 from fewshot_jax.data.archives import OMNIGLOT
 from fewshot_jax.data.cache import cached
 from fewshot_jax.data.dataset import Dataset, LazyImages
@@ -17,9 +16,11 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.settings import Preprocessing
 
 Kind = Literal["ink", "photo"]
+Fetch = Callable[[str, np.ndarray], Any]
 BUILT_IN = ("mnist", "digits", "omniglot", "omniglot-small1", "omniglot-small2")
 _MAX_BYTES_IN_MEMORY = 1 << 30
 _SAMPLE = 48
+_CHUNK = 256
 _DRAWERS = 20
 
 
@@ -35,6 +36,7 @@ class Source:
     classes: int
     splits: tuple[str, ...]
     read: Callable[[str, Preprocessing], Dataset]
+    white: float | None = None  # the stored value that is white, unless the images are 8-bit
 
     @property
     def is_omniglot(self) -> bool:
@@ -56,7 +58,7 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
 
         digits = load_digits()
         pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)
-        source = replace(_listed(name, pixels, digits.target), kind="ink")
+        source = replace(_arrays(name, {"train": (pixels, digits.target)}), kind="ink")
     elif name in BUILT_IN:
         background = name.partition("-")[2] or "background"
         count = OMNIGLOT[background].images
@@ -66,10 +68,9 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
     elif name.startswith("tfds:"):
         source = _tfds(name)
     elif Path(name).is_dir():
-        files, classes = zip(*images.labelled_files(Path(name)), strict=True)
-        source = _listed(str(Path(name).resolve()), np.array(files, object), classes)
+        source = _folder(Path(name))
     elif Path(name).is_file():
-        source = _listed(str(Path(name).resolve()), *_read_npz(Path(name)))
+        source = _arrays(str(Path(name).resolve()), npz.read(Path(name)))
     else:
         raise FewshotError(
             f"--dataset {name} is no file or folder, and not one of {', '.join(BUILT_IN)} "
@@ -79,11 +80,14 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
 
 
 def _mnist(split: str, preprocessing: Preprocessing) -> Dataset:
-    return cached(
-        f"mnist-{split}",
-        preprocessing,
-        lambda: _tfds("tfds:fewshot_mnist").load(split, preprocessing),
-    )
+    def build() -> Dataset:
+        from fewshot_jax.data.tfds_source import Records
+
+        pixels, labels = zip(*Records("fewshot_mnist").scan(split, "image", "label"), strict=True)
+        prepared = images.prepare(np.stack(pixels), preprocessing)
+        return Dataset(prepared, np.array(labels, np.int32), tuple(map(str, range(10))))
+
+    return cached(f"mnist-{split}", preprocessing, build)
 
 
 def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Dataset:
@@ -106,12 +110,20 @@ def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Data
     return cached(f"omniglot-{config}", preprocessing, build)
 
 
-def _inspect(item: images.ImageLike) -> tuple[int, bool, bool]:
+def _inspect(item: images.ImageLike, white: float | None) -> tuple[int, bool, bool]:
     """An image's longer side, whether it has colour, and whether it is a line drawing."""
-    with images.naming(item):
-        image = images.decode(item)
+    image = images.decode(item, white=white)
     colourful = np.ptp(np.atleast_3d(np.asarray(image)), axis=2).max() > 24
     return max(image.size), colourful, ink.is_line_drawing(images.ink_in_grey(image))
+
+
+def _stored_values(fetch: Fetch, rows: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(rows), _CHUNK):
+        chunk = rows[start : start + _CHUNK]
+        for row, item in zip(chunk, fetch("train", chunk), strict=True):
+            with images.naming(item, row):
+                values = images.stored_values(item)
+            yield values
 
 
 def _described(
@@ -119,58 +131,76 @@ def _described(
     count: int,
     classes: int,
     splits: tuple[str, ...],
-    fetch: Callable[[str, np.ndarray], Any],
-    label: Callable[[str], Dataset],
+    fetch: Fetch,
+    label: Callable[[], dict[str, Dataset]],
+    describe: Callable[[str, int], object] = lambda split, row: f"{split} image {row}",
 ) -> Source:
-    """A source from a way to fetch raw images by row, and a way to label a split."""
-    sample = fetch("train", np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int))
-    sides, colourful, drawings = zip(*map(_inspect, sample), strict=True)
+    """A source from a way to fetch raw images by row, and one to label and identify them all."""
+    sampled = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
+    sample = [
+        (x.dtype == np.uint8, x.max() > levels.FEW_LEVELS, _inspect(x, None))
+        for x in _stored_values(fetch, sampled)
+    ]
+    (eight_bit, bright, looks), white = zip(*sample, strict=True), None
+    if not (all(eight_bit) and any(bright)):  # Then every training image has a say.
+        white = levels.white_of(_stored_values(fetch, np.arange(count)), name)
+        looks = tuple(_inspect(x, white) for x in _stored_values(fetch, sampled))
+    sides, colourful, drawings = zip(*looks, strict=True)
+
+    @functools.cache
+    def labelled() -> dict[str, Dataset]:
+        """Its `images` are the rows to fetch."""
+        copies.note_those_of_two_classes(parts := label(), describe)
+        return parts
 
     def read(split: str, preprocessing: Preprocessing) -> Dataset:
         def pixels(rows: np.ndarray) -> np.ndarray:
-            return images.prepare(fetch(split, rows), preprocessing, numbers=rows)
+            return images.prepare(fetch(split, rows), preprocessing, rows, white)
 
-        data = label(split)
-        return replace(data, images=LazyImages(pixels, np.arange(len(data))))
+        data = labelled()[split]
+        return replace(data, images=LazyImages(pixels, np.asarray(data.images)))
 
     kind: Kind = "ink" if np.mean(drawings) > 0.6 else "photo"
-    side = int(np.median(sides))
-    return Source(name, kind, side, 3 if any(colourful) else 1, count, classes, splits, read)
+    channels: Literal[1, 3] = 3 if any(colourful) else 1
+    return Source(name, kind, int(np.median(sides)), channels, count, classes, splits, read, white)
 
 
-def _listed(name: str, items: np.ndarray, classes: Sequence[Any] | np.ndarray) -> Source:
-    data = Dataset.named(items, classes)
-    sizes = len(items), len(data.class_names)
-    return _described(name, *sizes, ("train",), lambda _, rows: items[rows], lambda _: data)
+def _listed(
+    name: str,
+    splits: Mapping[str, tuple[np.ndarray, Any]],
+    identify: Callable[[], list[np.ndarray]],
+    **describe: Any,
+) -> Source:
+    def label() -> dict[str, Dataset]:
+        return {
+            split: Dataset.named(np.arange(len(items)), names, identities=identities)
+            for (split, (items, names)), identities in zip(splits.items(), identify(), strict=True)
+        }
+
+    items, names = splits["train"]
+    sizes = len(items), len(np.unique(names))
+    return _described(
+        name, *sizes, tuple(splits), lambda split, rows: splits[split][0][rows], label, **describe
+    )
 
 
-def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if missing := {"images", "labels"} - set(arrays):
-                raise ValueError(f"it holds {list(arrays)}, without {sorted(missing)}")
-            pixels, labels = arrays["images"], arrays["labels"]
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise FewshotError(
-            f"{path} is not an .npz of plain arrays `images` and `labels`: {error}"
-        ) from error
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if pixels.ndim < 3 or not pixels.size or labels.shape != pixels.shape[:1]:
-        raise FewshotError(
-            f"{path} has images of shape {pixels.shape} and labels of shape {labels.shape}; "
-            "they must be (n, height, width[, channels]) and (n,)."
-        )
-    if pixels.dtype != np.uint8:
-        if pixels.dtype.kind not in "biuf" or not 0 <= pixels.min() <= pixels.max() <= 255:
-            raise FewshotError(f"{path}: `images` must be numbers from 0 to 1, or from 0 to 255.")
-        pixels = np.round(pixels * np.float32(255 if pixels.max() <= 1 else 1)).astype(np.uint8)
-    if labels.dtype.kind == "f":
-        if not np.isfinite(labels).all() or (labels % 1).any():
-            raise FewshotError(f"{path}: `labels` must be whole numbers or text.")
-        labels = labels.astype(int)
-    if labels.dtype.kind == "S":
-        labels = np.char.decode(labels, "utf-8", "replace")
-    return np.asarray(images.as_sequence(pixels)), labels
+def _arrays(name: str, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Source:
+    return _listed(name, splits, lambda: [copies.of_arrays(x) for x, _ in splits.values()])
+
+
+def _folder(folder: Path) -> Source:
+    splits = {
+        split: (np.array([file for file, _ in found], object), [name for _, name in found])
+        for split, found in folders.split_files(folder).items()
+    }
+
+    def identify() -> list[np.ndarray]:
+        parts = [files for files, _ in splits.values()]
+        ends = np.cumsum([len(files) for files in parts])
+        return np.split(copies.of_files(list(np.concatenate(parts))), ends[:-1])
+
+    name = str(folder.resolve())
+    return _listed(name, splits, identify, describe=lambda split, row: splits[split][0][row])
 
 
 def _tfds(name: str) -> Source:
@@ -178,21 +208,30 @@ def _tfds(name: str) -> Source:
 
     records = Records(name.removeprefix("tfds:"))
     names = getattr(dict(records.features).get("label"), "names", None)
-    if "image" not in records.features or not names or "train" not in records.splits:
+    own: dict[str, str] = {}
+    if names:
+        for split in sorted(records.splits, key=len):
+            # Some test splits withhold their labels.
+            if len(records.splits[split]) and records.read(split, np.arange(1), "label")[0][0] >= 0:
+                own.setdefault(folders.split_named(split) or "", split)
+    own.pop("", None)
+    if "image" not in records.features or not names or "train" not in own:
         raise FewshotError(f"{name} needs a train split, an `image` feature and a class `label`.")
 
     def label(split: str) -> Dataset:
-        labels = np.fromiter((label for [label] in records.scan(split, "label")), np.int32)
-        return Dataset(np.empty(0), labels, tuple(names))
+        rows = (
+            (label, copies.identity(image if isinstance(image, bytes) else image.tobytes()))
+            for label, image in records.scan(split, "label", "image")
+        )
+        labels, identities = np.fromiter(rows, (np.int64, 2)).T
+        numbers = np.arange(len(labels))
+        data = Dataset(numbers, labels.astype(np.int32), tuple(names), identities=identities)
+        return data.where(labels >= 0)
 
     def fetch(split: str, rows: np.ndarray) -> Any:
-        found = [image for [image] in records.read(split, rows, "image")]
-        return np.stack(found) if len({image.shape for image in found}) == 1 else found
+        found = [image for [image] in records.read(own[split], rows, "image")]
+        alike = isinstance(found[0], np.ndarray) and len({image.shape for image in found}) == 1
+        return np.stack(found) if alike else found
 
-    # Some test splits withhold their labels.
-    splits = tuple(
-        split
-        for split in ("train", "test", "validation")
-        if split in records.splits and records.read(split, np.arange(1), "label")[0][0] >= 0
-    )
-    return _described(name, len(records.splits["train"]), len(names), splits, fetch, label)
+    sizes = len(records.splits[own["train"]]), len(names)
+    return _described(name, *sizes, tuple(own), fetch, lambda: {k: label(own[k]) for k in own})

@@ -1,0 +1,75 @@
+"""Telling which images are copies of one another, by a 64-bit identity of their pixels."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fewshot_jax import terminal
+from fewshot_jax.data import decoding, images
+from fewshot_jax.data.dataset import Dataset
+
+_LARGE_JPEG = 128 * 128
+_MAX_NAMED = 10
+
+
+def identity(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def of_arrays(pixels: np.ndarray) -> np.ndarray:
+    return np.fromiter((identity(image.tobytes()) for image in pixels), np.int64)
+
+
+def _decoded(path: Path) -> tuple[int, int]:
+    with images.naming(path):
+        image = decoding.read(path)
+    if image.mode == "RGB":
+        red, green, blue = (band.tobytes() for band in image.split())
+        content = red if red == green == blue else red + green + blue
+    else:
+        content = image.tobytes() if image.mode == "L" else np.asarray(image, np.float32).tobytes()
+    return image.width * image.height, identity(b"%d " % image.width + content)
+
+
+def of_files(paths: Sequence[Path]) -> np.ndarray:
+    """Equal for equal pixels, whatever the format and the metadata."""
+    identities, areas = np.empty((2, len(paths)), np.int64)
+    decoded = np.zeros(len(paths), bool)
+    for row, path in enumerate(paths):
+        with images.naming(path):
+            jpeg = decoding.jpeg_scans(path)
+        if jpeg and jpeg[0] > _LARGE_JPEG:
+            areas[row], identities[row] = jpeg[0], identity(jpeg[1])
+        else:
+            (areas[row], identities[row]), decoded[row] = _decoded(path), True
+    # A photograph is worth decoding in full only if a file of another format could be its copy.
+    for each in np.flatnonzero(~decoded & np.isin(areas, areas[decoded])).tolist():
+        identities[each] = _decoded(paths[each])[1]
+    return identities
+
+
+def note_those_of_two_classes(
+    splits: dict[str, Dataset], describe: Callable[[str, int], object]
+) -> None:
+    """Name each image that is filed under two classes, within a split or across them.
+
+    Each split's `images` are the row numbers that `describe` takes.
+    """
+    every = np.concatenate([np.asarray(data.identities) for data in splits.values()])
+    values, counts = np.unique(every, return_counts=True)
+    filed: dict[int, dict[str, object]] = {}
+    for split, data in sorted(splits.items(), key=lambda each: each[0] != "train"):
+        assert data.identities is not None
+        rows = np.asarray(data.images)
+        for row in np.flatnonzero(np.isin(data.identities, values[counts > 1])):
+            classes = filed.setdefault(data.identities[row], {})
+            classes.setdefault(data.class_names[data.labels[row]], describe(split, int(rows[row])))
+    clashes = [list(classes.items()) for classes in filed.values() if len(classes) > 1]
+    for (first, here), (second, there), *_ in clashes[:_MAX_NAMED]:
+        terminal.note(
+            f"Warning: one image is filed under both {first} ({here}) and {second} ({there})."
+        )
+    if len(clashes) > _MAX_NAMED:
+        terminal.note(f"{len(clashes) - _MAX_NAMED:,} more images are filed under two classes.")

@@ -1,0 +1,234 @@
+"""From an image file's bytes to upright pixels, with Pillow's settings and registry left alone."""
+
+import contextlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from fewshot_jax.errors import FewshotError
+
+MAX_PIXELS = 250_000_000  # Phone cameras reach 200 million.
+# Only decoders that parse: Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".hif", ".avif"),
+}
+_PNG = b"\x89PNG\r\n\x1a\n"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_WARNING_FILTERS = threading.Lock()
+
+Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+
+def is_encoded(source: object) -> bool:
+    """Whether this is a path, a file's content or an open file."""
+    kinds = str | os.PathLike | bytes | bytearray | memoryview
+    return isinstance(source, kinds) or hasattr(source, "read")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Pillow warns of metadata that we ignore. This is held for headers, never for pixels."""
+    with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Decoders fail on damaged files with errors of every type."""
+    try:
+        yield
+    except FewshotError:
+        raise
+    except Image.UnidentifiedImageError:
+        raise FewshotError(
+            "it is not a PNG, JPEG, HEIC, AVIF, BMP, TIFF, WebP, GIF or PPM image"
+        ) from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise FewshotError(f"it cannot be read ({cause})") from error
+
+
+def _stream(source: Any) -> IO[bytes]:
+    """Pillow never gets a name: it would map the file, and scramble a TIFF that is turned."""
+    if isinstance(source, str | os.PathLike):
+        file = Path(source).open("rb")  # noqa: SIM115  (the caller closes it)
+        if file.seekable():
+            return file
+        with file:
+            return io.BytesIO(file.read())
+    if isinstance(source, io.TextIOBase):
+        raise FewshotError('it is open as text: open it with "rb"')
+    if not hasattr(source, "read"):
+        return io.BytesIO(source)
+    if not (hasattr(source, "seekable") and source.seekable()):
+        return io.BytesIO(source.read())
+    position = source.tell()
+    source.seek(0)
+    content = source.read()
+    source.seek(position)
+    return io.BytesIO(content)
+
+
+def _header(file: IO[bytes]) -> Image.Image:
+    start = file.read(64)
+    file.seek(0)
+    if not start:
+        raise FewshotError("the file is empty")
+    image: Image.Image
+    if start[4:8] == b"ftyp" and b"avif" not in start and b"avis" not in start:
+        from pillow_heif import HeifImageFile
+
+        image = HeifImageFile(file)
+    else:
+        with _quietly():
+            image = Image.open(file, formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise FewshotError(
+            f"it has {image.width} × {image.height} pixels; the limit is {MAX_PIXELS:,}"
+        )
+    return image
+
+
+def _without_png_extras(content: bytes) -> bytes:
+    """Only the chunks that change the picture. Pillow refuses others that are large or damaged."""
+    kept, start = [_PNG], len(_PNG)
+    while start < len(content):
+        end = start + 12 + int.from_bytes(content[start : start + 4])
+        chunk, start = content[start:end], end
+        sound = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if chunk[4:5].isupper() or (chunk[4:8] in (b"tRNS", b"eXIf") and sound):
+            kept.append(chunk)
+    return b"".join(kept)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # This turns a TIFF, and takes its tag away.
+    turn = None
+    with contextlib.suppress(Exception), _quietly():  # Damaged EXIF leaves the pixels good.
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.format == "PPM" and image.mode == "I":  # These are 16 bits, held in 32.
+        return image.convert("I;16")
+    return image if turn is None else image.transpose(turn)
+
+
+def _load(file: IO[bytes], size: int | None) -> Image.Image:
+    image = _header(file)
+    limit = Image.MAX_IMAGE_PIXELS
+    if image.format == "AVIF" and limit and image.width * image.height > limit // 2:
+        raise Image.DecompressionBombError  # Its decoder has a lower limit, and no such error.
+    if size:
+        image.draft(None, (size, size))
+    return _upright(image)
+
+
+def _load_file(file: IO[bytes], size: int | None) -> Image.Image:
+    try:
+        return _load(file, size)
+    except Image.DecompressionBombError:
+        file.seek(0)
+        return _in_another_process(file.read(), size)
+    except FewshotError:
+        raise
+    except Exception:
+        file.seek(0)
+        if file.read(len(_PNG)) == _PNG:
+            content = _PNG + file.read()
+            if (bare := _without_png_extras(content)) != content:
+                return _load_file(io.BytesIO(bare), size)
+        raise
+
+
+def _in_another_process(content: bytes, size: int | None) -> Image.Image:
+    """Pillow's pixel limit is below a phone camera's, and can only be set for a whole process."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", f"import {__name__} as it; it._serve({size})"],
+        input=content,
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if done.returncode:
+        raise FewshotError(f"its decoder stopped with status {done.returncode}")
+    result = pickle.loads(done.stdout)
+    if isinstance(result, FewshotError):
+        raise result
+    return result
+
+
+def _serve(size: int | None) -> None:
+    Image.MAX_IMAGE_PIXELS = None
+    result: object
+    try:
+        result = read(sys.stdin.buffer.read(), size)
+    except FewshotError as error:
+        result = error
+    pickle.dump(result, sys.stdout.buffer)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    image = image.convert("RGBA")
+    alpha = image.getchannel("A")
+    levels = np.array(image.convert("L").histogram(alpha))
+    drawn = np.searchsorted(levels.cumsum(), levels.sum() / 2)
+    # Mostly clear: what is drawn is ink, and needs paper that contrasts. Otherwise it is the paper.
+    clear = levels.sum() < 0.6 * image.width * image.height
+    paper = Image.new("RGB", image.size, (255 * int(drawn < 200) if clear else int(drawn),) * 3)
+    paper.paste(image, mask=alpha)
+    return paper
+
+
+def flattened(image: Image.Image) -> Image.Image:
+    """Opaque 8-bit grey or RGB; deeper grey stays as it is."""
+    if image.mode.startswith(("I", "F")):
+        return image
+    if image.mode == "LAB":
+        image = image.getchannel("L")
+    if image.has_transparency_data:
+        image = _opaque(image)
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def read(source: Encoded | Image.Image, size: int | None = None) -> Image.Image:
+    """Upright and `flattened`. With `size`, a format that can skips detail far beyond that."""
+    with _explained():
+        if isinstance(source, Image.Image):
+            unread = (
+                source.format == "TIFF" and bool(getattr(source, "tile", ())) and not source.tell()
+            )
+            if not (unread and (name := getattr(source, "filename", ""))):
+                return flattened(_upright(source))
+            source = name
+        with _stream(source) as file:
+            return flattened(_load_file(file, size))
+
+
+def jpeg_scans(path: Path) -> tuple[int, bytes] | None:
+    """A JPEG's pixel count, and what follows its metadata, without decoding. Otherwise None."""
+    with _explained(), _stream(path) as file:
+        if file.read(2) != b"\xff\xd8":
+            return None
+        file.seek(0)
+        with contextlib.suppress(Image.DecompressionBombError):
+            image = _header(file)  # This leaves the file at the first scan.
+            return image.width * image.height, file.read()
+    return None
