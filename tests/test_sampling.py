@@ -111,8 +111,40 @@ def test_constant_scores_get_chance_perfect_ones_everything_and_nan_an_error():
 
 
 def test_the_interval_counts_episodes_not_trials():
-    scores = np.stack([np.eye(20), -np.eye(20)] * 50)
-    assert_allclose(trials.accuracy(scores), (0.5, 1.984 * 0.5 / np.sqrt(99), 2000), rtol=1e-3)
+    scores = np.stack([np.eye(20), np.roll(np.eye(20), 1, 0)] * 50)
+    rows = np.arange(4000).reshape(100, 20, 2)
+    found = trials.accuracy(trials.Episodes(rows[..., 1:], rows[..., 0]), scores)
+    assert_allclose(found, (0.5, 1.984 * 0.5 / np.sqrt(99), 2000), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("classes", "each", "ways"), [(5, 2, 5), (10, 20, 10), (40, 5, 20)])
+def test_intervals_cover_other_draws_of_the_classes_and_images(classes, each, ways):
+    labels, found = np.arange(classes * each) // each, []
+    for seed in range(80):
+        rng = np.random.default_rng(seed)
+        noise = rng.uniform(0.4, 1.2, classes)[labels, None] * rng.normal(size=(len(labels), 12))
+        x = rng.normal(size=(classes, 12))[labels] + noise
+        x /= np.linalg.norm(x, axis=1, keepdims=True)
+        episodes = trials.draw(Dataset.named(x, labels), "unstructured", ways, 1, 3000, seed)
+        found.append(trials.accuracy(*trials.play(dot, x, episodes)))
+    means, intervals, _ = np.transpose(found)
+    assert np.mean(abs(means - means.mean()) <= intervals) >= 0.9
+    assert intervals.mean() < 2 * 1.96 * means.std()
+
+
+def test_ten_images_give_wide_intervals_however_many_trials_use_them():
+    labels = np.arange(10) // 2
+    x, data = np.eye(5)[labels], Dataset.named(np.zeros(10), labels)
+    pairs = open_set.verification(
+        dot, x, data, open_set.calibrate(dot, x, data), "unstructured", 10_000, 0
+    )
+    wilson = stats.binomtest(10, 10).proportion_ci(method="wilson").low
+    for found in (
+        trials.play(dot, x, trials.draw(data, "unstructured", 5, 1, 10_000, 0)).summary,
+        trials.proportion(np.ones(10, bool))._asdict(),
+        pairs["accuracy"],
+    ):
+        assert found["mean"] - found["interval"] == pytest.approx(wilson, abs=1e-4)
 
 
 def test_roc_and_calibration_error_against_closed_forms():

@@ -97,9 +97,12 @@ def verification(
     seed: int,
 ) -> dict[str, Any]:
     """Same class or not, on balanced pairs. The threshold is the calibration's, not tuned here."""
-    scores = _scores(compare, embeddings, data, protocol, 1, count, seed)
+    pairs = trials.draw(data, protocol, 2, 1, count, seed)
+    pairs = trials.Episodes(pairs.support[:, :1], pairs.queries, pairs.classes)
+    scores = trials.score(compare, embeddings, pairs)
     right = (calibration.probabilities(scores)[..., 0] > 0.5) == [True, False]
-    accuracy = trials.Accuracy(*trials.mean_and_interval(right.mean(1)), right.size)
+    # Both queries meet the first class's example, so that class shares in either mistake.
+    accuracy = trials.over_classes(pairs, right.astype(float), np.zeros(right.shape, int))
     return {"accuracy": accuracy._asdict(), **roc(scores[:, 0], scores[:, 1])}
 
 

@@ -1,6 +1,7 @@
 """N-way one-shot trials: drawing them, scoring them from embeddings, and their intervals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,16 +17,21 @@ _CHUNK_ELEMENTS = 1 << 21
 _MIN_EPISODES = 30
 
 
-class Episodes(NamedTuple):
+@dataclass(frozen=True)
+class Episodes:
     """Rows of a data set. Each query is a trial of its own, and query i is of class i."""
 
     support: np.ndarray  # (episodes, ways, shots)
     queries: np.ndarray  # (episodes, ways)
+    classes: np.ndarray | None = None  # of the queries; by default each image is its own
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.support, self.queries))
 
 
 class Accuracy(NamedTuple):
     mean: float
-    interval: float  # half the width of the 95% interval
+    interval: float  # mean ± interval holds the 95% interval
     trials: int
 
 
@@ -59,14 +65,14 @@ def draw(
     places = (np.cumsum(sizes) - sizes)[picked, None] + distinct(rng, sizes[picked], ways)
     classes = np.concatenate(list(pools.values()))[places]
     rows = data.row(classes[..., None], distinct(rng, data.counts[classes], shots + 1))
-    return Episodes(rows[..., 1:], rows[..., 0])
+    return Episodes(rows[..., 1:], rows[..., 0], classes)
 
 
 def official(runs: Dataset) -> Episodes:
     """The 20 fixed runs of 20 trials."""
     classes = np.stack(list(runs.alphabet_classes.values()))
     rows = runs.row(classes[..., None], np.arange(2))
-    return Episodes(rows[..., :1], rows[..., 1])
+    return Episodes(rows[..., :1], rows[..., 1], classes)
 
 
 def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
@@ -85,11 +91,41 @@ def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.nd
     return scores
 
 
-def accuracy(scores: np.ndarray) -> Accuracy:
-    """Ties share the credit. The interval treats an episode, not a trial, as one observation."""
+def accuracy(episodes: Episodes, scores: np.ndarray) -> Accuracy:
+    """The share of queries whose own class scores best. Ties share the credit."""
     best = scores == scores.max(2, keepdims=True)
     credit = np.diagonal(best, axis1=1, axis2=2) / best.sum(2)
-    return Accuracy(*mean_and_interval(credit.mean(1)), credit.size)
+    ways = np.arange(scores.shape[2])
+    rivals = np.where(ways[:, None] == ways, -np.inf, scores).argmax(2)
+    return over_classes(episodes, credit, rivals)
+
+
+def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> Accuracy:
+    """The mean credit of the queries, with an interval for other classes and images of this kind.
+
+    Trials reuse the same images, so more of them cannot shrink it past what those images show.
+    `rivals` has, for each query, the way that takes the blame for its mistake.
+    """
+    from scipy.special import stdtrit
+
+    given = episodes.queries if episodes.classes is None else episodes.classes
+    classes = np.unique(given, return_inverse=True)[1].reshape(given.shape)
+    count, mean = int(classes.max()) + 1, float(credit.mean())
+    # A class moves the figure twice: by its own mistakes, and by those that it draws from others.
+    mistakes, others = 1 - credit, np.take_along_axis(classes, rivals, 1)
+    shares = np.bincount(classes.ravel()) / classes.size
+    own = np.bincount(classes.ravel(), mistakes.ravel())
+    drawn = np.bincount(others.ravel(), (mistakes * (others != classes)).ravel(), count)
+    own, drawn = own - shares * own.sum(), drawn - shares * drawn.sum()
+    spread = max(np.sum(own**2), np.sum((own + drawn) ** 2)) * count / (count - 1)
+    images = len(np.union1d(episodes.support, episodes.queries))
+    interval = max(
+        stdtrit(count - 1, 0.975) * spread**0.5 / credit.size,
+        mean_and_interval(credit.mean(1))[1],
+        # Few images or pairs of classes can agree by luck, and then show no spread at all.
+        _wilson(mean, min(images, count * (count - 1), credit.size)),
+    )
+    return Accuracy(mean, float(min(interval, max(mean, 1 - mean))), credit.size)
 
 
 def mean_and_interval(values: np.ndarray) -> tuple[float, float]:
@@ -100,10 +136,17 @@ def mean_and_interval(values: np.ndarray) -> tuple[float, float]:
     return float(np.mean(values)), float(stdtrit(len(values) - 1, 0.975) * error)
 
 
+def _wilson(share: float, n: int) -> float:
+    """From a share of `n` independent answers to the farther end of Wilson's 95% interval."""
+    z = 1.96
+    half = z * (n * share * (1 - share) + z * z / 4) ** 0.5
+    return (half + z * z * abs(share - 0.5)) / (n + z * z)
+
+
 def proportion(right: np.ndarray) -> Accuracy:
-    """The share of independent answers that are right, with half the width of Wilson's interval."""
-    n, mean, z = right.size, float(right.mean()), 1.96
-    return Accuracy(mean, z * (n * mean * (1 - mean) + z * z / 4) ** 0.5 / (n + z * z), n)
+    """The share of independent answers that are right."""
+    mean = float(right.mean())
+    return Accuracy(mean, _wilson(mean, right.size), right.size)
 
 
 class Outcome(NamedTuple):
@@ -112,7 +155,7 @@ class Outcome(NamedTuple):
 
     @property
     def summary(self) -> dict[str, float]:
-        return accuracy(self.scores)._asdict()
+        return accuracy(*self)._asdict()
 
 
 def play(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> Outcome:

@@ -57,7 +57,8 @@ def _by_split(results: Results) -> Table:
     splits = results["splits"]
     rows = [[name, *map(percent, cells.values())] for name, cells in splits.items()]
     first = next(iter(splits.values()))
-    note = f"{next(iter(first.values()))['trials']:,} trials a figure, with 95% intervals."
+    note = f"{next(iter(first.values()))['trials']:,} trials a figure."
+    note += " ± is the 95% interval over classes and images."
     if "eval20" in splits:
         note += " eval20 contains the validation alphabets."
     title = f"{results['ways']}-way {results['shots']}-shot accuracy, %"
