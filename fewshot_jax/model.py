@@ -12,15 +12,18 @@ import numpy as np
 from flax import traverse_util
 
 from fewshot_jax import mcr, storage
-from fewshot_jax.calibration import Calibration, log_softmax
+from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE, Calibration, log_softmax
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.dataset import Images
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation import confidence
+from fewshot_jax.evaluation.strangers import Neighbourhoods
 from fewshot_jax.models import inference
 from fewshot_jax.settings import Architecture, Preprocessing
 
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
 FILE_NAME = "model.safetensors"
+_EXPORT_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -106,6 +109,10 @@ class Model:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write `embed_prepared`, for any batch size, as a `jax.export` file with its weights."""
+        if (suffix := Path(path).suffix).lower() not in _EXPORT_SUFFIXES:
+            raise FewshotError(
+                f"An export is a jax.export file, not {suffix}: name it {Path(path).stem}.jax."
+            )
         size, channels = self.preprocessing.size, self.preprocessing.channels
         shape = (*jax.export.symbolic_shape("n"), size, size, channels)
         weights = self.variables, self.head_arrays.get("whitening")
@@ -162,14 +169,38 @@ class OneShotModel(Model):
 class Classifier(Model):
     """Names one of `class_names`. Its head is "hscore" or "logloss"."""
 
+    sharpness: float | None = None
+    neighbourhoods: Neighbourhoods | None = None
+    # Format 1 has neither of those, and calls an image known from this probability on.
     known_threshold: float = 0.0
+
+    def class_scores(self, features: np.ndarray) -> np.ndarray:
+        """(n, classes) before calibration: logits, or the paper's posterior made like them."""
+        if self.head == "hscore":
+            posterior = mcr.posterior(features, mcr.LabelModel(**self.head_arrays))
+            # A logarithm for what is well above chance, which also takes negative entries.
+            return np.arcsinh(np.float64(posterior) * len(self.class_names))
+        return features @ self.head_arrays["table"].T + self.head_arrays["bias"]
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """(n, classes) distributions from embeddings."""
+        if self.sharpness is not None:
+            return confidence.probabilities(self.class_scores(features), self.sharpness)
         if self.head == "hscore":
             return mcr.probabilities(features, mcr.LabelModel(**self.head_arrays))
-        logits = features @ self.head_arrays["table"].T + self.head_arrays["bias"]
-        return np.exp(log_softmax(logits))
+        return np.exp(log_softmax(self.class_scores(features)))
+
+    def known(self, features: np.ndarray, false_accept_rate: float | None = None) -> np.ndarray:
+        """For each embedding, whether it is of a trained class. The rate is 0.05 by default."""
+        if self.neighbourhoods is None:
+            if false_accept_rate is not None:
+                raise FewshotError(
+                    f"{self.name} has format 1, which knows no false-accept rate. Train it again."
+                )
+            second, best = np.sort(self.probabilities(features))[:, -2:].T
+            return (best >= self.known_threshold) & (best > second)
+        rate = DEFAULT_FALSE_ACCEPT_RATE if false_accept_rate is None else false_accept_rate
+        return self.neighbourhoods.known(features, self.class_scores(features).argmax(1), rate)
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """(n, classes) distributions, with columns in the order of `class_names`."""
@@ -183,7 +214,12 @@ class Classifier(Model):
         ]
 
     def _own_header(self) -> dict[str, Any]:
-        return {"known_threshold": self.known_threshold}
+        return {"sharpness": self.sharpness, "known_threshold": self.known_threshold}
+
+    def to_parts(self) -> tuple[dict[str, Any], storage.Arrays]:
+        header, arrays = super().to_parts()
+        own = self.neighbourhoods._asdict() if self.neighbourhoods else {}
+        return header, arrays | {f"neighbourhoods/{name}": array for name, array in own.items()}
 
 
 def load_model(path: str | os.PathLike[str] | None = None) -> Any:
@@ -205,7 +241,8 @@ def from_parts(header: dict[str, Any], arrays: storage.Arrays, path: Path | None
         "path": path,
     }
     if "known_threshold" in header:
-        return Classifier(**header)
+        arrays = tree.pop("neighbourhoods", None)
+        return Classifier(**header, neighbourhoods=Neighbourhoods(**arrays) if arrays else None)
     calibration = header.pop("calibration")
     return OneShotModel(**header, calibration=calibration and Calibration(**calibration))
 

@@ -34,9 +34,18 @@ def prediction(
     return Prediction(*best, bool(known), others, nearest)
 
 
-def classify(model: Classifier, embeddings: np.ndarray, runners_up: int) -> list[Prediction]:
+def classify(
+    model: Classifier,
+    embeddings: np.ndarray,
+    runners_up: int,
+    false_accept_rate: float | None = None,
+) -> list[Prediction]:
     probabilities = model.probabilities(embeddings)
+    orders, known = (
+        ranked(probabilities, 1 + runners_up),
+        model.known(embeddings, false_accept_rate),
+    )
     return [
-        prediction(model.class_names, order, row, row.max() >= model.known_threshold, [])
-        for order, row in zip(ranked(probabilities, 1 + runners_up), probabilities, strict=True)
+        prediction(model.class_names, *each, [])
+        for each in zip(orders, probabilities, known, strict=True)
     ]

@@ -95,6 +95,7 @@ _REFERENCES = (MCR["paper"], SIAMESE["koch"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
 _MIN_STEPS = 400
+_MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
 
 
 def _for_photos(recipe: Recipe, source: "Source") -> Any:
@@ -111,6 +112,12 @@ def _for_photos(recipe: Recipe, source: "Source") -> Any:
     return recipe.but(layers=layers, padding="same", epochs=2 * recipe.epochs)
 
 
+def _for_classes(recipe: MCRRecipe, classes: int) -> Any:
+    """The H-score gives each class a direction of its own, so it needs about as many features."""
+    spec, width = recipe.architecture, min(1 << (classes - 1).bit_length(), _MAX_FEATURES)
+    return recipe.but(features=max(spec.features, width), hidden=max(spec.hidden, width))
+
+
 def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) -> AnyRecipe:
     """The recipe's defaults for this data, and for fine-tuning `init` if that is given."""
     if any(recipe == reference for reference in _REFERENCES):
@@ -121,6 +128,7 @@ def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) ->
         if isinstance(recipe, MCRRecipe) and source.name != "mnist":
             batches = -(-source.count // recipe.batch_size)
             recipe = recipe.but(epochs=max(recipe.epochs, _MIN_STEPS // batches))
+            recipe = _for_classes(recipe, source.classes)
     if init is None:
         return recipe
     # Ink framing is part of what an encoder has learned, but makes nonsense of photographs.

@@ -191,6 +191,7 @@ def test_train_siamese_then_evaluate_and_fine_tune(fewshot, glyphs):
     assert (
         "10 classes that the model trained on are left out" in done.err
         and "2-way 2-shot" in done.out
+        and "4 cpu device(s)" in done.err
     )
     tune = (
         "--init run --steps 1 --learning-rate 1e-9 --batch-size 24 --optimizer adamw "

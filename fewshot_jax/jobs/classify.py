@@ -1,18 +1,16 @@
 """`train-mcr`: the H-score classifier and its log-loss baseline."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fewshot_jax import mcr
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
-from fewshot_jax.jobs import common
+from fewshot_jax.jobs import classifier, common, upgrade
 from fewshot_jax.model import FILE_NAME, Classifier
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
@@ -20,77 +18,74 @@ from fewshot_jax.settings import MCRRecipe, RunOptions
 from fewshot_jax.training.objectives import classifier_task
 from fewshot_jax.training.step import Weights
 
-_HEAD_FITTING_IMAGES = 5000
-_UNSURE_SHARE = 0.01
+_CALIBRATION_IMAGES, _CALIBRATION_SHARE = 1000, 0.1
 
 
-def _classifier(
-    recipe: MCRRecipe, loss: str, train: Dataset, weights: Weights, training: dict[str, Any]
-) -> Classifier:
-    model = Classifier(
-        architecture=recipe.architecture,
-        preprocessing=recipe.preprocessing,
-        class_names=train.class_names,
-        variables=weights.variables,
-        head=loss,
-        head_arrays=weights.head,
-        training=training,
-    )
-    learned, prior = recipe.label_table == "learned", train.counts / len(train)
-    count = len(train) if learned else max(_HEAD_FITTING_IMAGES, 20 * len(prior))
-    sample = train.take(np.flatnonzero(splits.stratified(train, count)))
-    features = model.embed_prepared(sample.images)
-    if loss == "hscore":
-        table = weights.head["table"]
-        head = mcr.LabelModel(features.mean(0), table - prior @ table, prior)
-        if not learned:
-            present, fitted = prior > 0, mcr.best_g(features, sample.labels, shrinkage=1e-3)
-            head = mcr.LabelModel(fitted.mean, np.zeros_like(table), np.zeros_like(prior))
-            head.g[present], head.prior[present] = fitted.g, fitted.prior
-        model = replace(model, head_arrays={k: v.astype("f4") for k, v in head._asdict().items()})
-    threshold = np.quantile(model.probabilities(features).max(1), _UNSURE_SHARE)
-    return replace(model, known_threshold=min(float(threshold), 0.9))
+def _predict(model: Classifier, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities, and which answers are right."""
+    probabilities = model.probabilities(classifier.finite_features(model, data))
+    return probabilities, probabilities.argmax(1) == data.labels
 
 
-def _predict(model: Classifier, data: Dataset) -> tuple[np.ndarray, trials.Accuracy]:
-    probabilities = model.probabilities(model.embed_prepared(data.images))
-    if not np.isfinite(probabilities).all():
-        raise FewshotError("The model gives NaN or infinite scores, so no accuracy can be stated.")
-    return probabilities, trials.proportion(probabilities.argmax(1) == data.labels)
+def _collapse_warnings(loss: str, right: np.ndarray, data: Dataset) -> list[str]:
+    """Each class counts the same, so always naming the largest is no better than chance."""
+    present = data.counts > 0
+    counts = data.counts[present]
+    recalls = np.bincount(data.labels, right, len(present))[present] / counts
+    name, images = f"the {tables.LOSS_NAMES[loss]} model", len(counts) ** 2 / np.sum(1 / counts)
+    return common.collapse_warnings(name, recalls.mean(), 1 / max(len(counts), 2), images)
 
 
-def _load(recipe: MCRRecipe, source: Source, stream: bool) -> splits.Split:
+def _load(
+    recipe: MCRRecipe, source: Source, stream: bool, train_on_all: bool
+) -> tuple[splits.Split, Dataset]:
+    """The split, and the images to calibrate on, which are never the test set's."""
     split = splits.by_image(source, recipe.preprocessing, recipe.holdout, stream)
-    if split.role == "test" and (recipe.validate_every or recipe.keep_best):
+    data, classes = split.train, int(np.count_nonzero(split.train.counts))
+    unseen = getattr(split, "validation", None) if split.role == "test" else split.held_out
+    if unseen is None and (recipe.validate_every or recipe.keep_best):
         raise FewshotError(
             "Validation must not use the test set: add --holdout 10000, for example."
         )
-    if recipe.samples is None:
-        return split
-    train, classes = split.train, np.count_nonzero(split.train.counts)
-    if not classes <= recipe.samples <= len(train):
-        raise FewshotError(f"--samples must be from {classes} to {len(train)} for {source.name}.")
-    train = train.take(np.flatnonzero(splits.stratified(train, recipe.samples, recipe.seed)))
-    return split._replace(train=train, description=f"{len(train):,} of {split.description}")
+    count, seed = len(data), 0
+    if recipe.samples is not None:
+        if not classes <= recipe.samples <= len(data):
+            raise FewshotError(
+                f"--samples must be from {classes} to {len(data)} for {source.name}."
+            )
+        count, seed = recipe.samples, recipe.seed
+    elif unseen is None and not train_on_all:
+        wanted = min(max(_CALIBRATION_IMAGES, classes), round(_CALIBRATION_SHARE * len(data)))
+        count = max(len(data) - wanted, classes)
+    if count == len(data):
+        return split, unseen or data
+    kept = splits.stratified(data, count, seed)
+    text = f"{count:,} of {split.description}"
+    if unseen is None:
+        unseen = data.take(np.flatnonzero(~kept))
+        text += f"; the other {len(unseen):,} training images calibrate"
+    return split._replace(train=data.take(np.flatnonzero(kept)), description=text), unseen
 
 
 def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[str, Any] | None:
     """Train, score the held-out images, and fill the run's folder. Returns the results."""
-    split = _load(recipe, source, options.stream)
+    begun = upgrade.format_1_recipe(recipe, source, options)
+    recipe = begun or recipe
+    as_in_the_paper = source.name == "mnist" and recipe.label_table == "learned"
+    split, unseen = _load(recipe, source, options.stream, as_in_the_paper or bool(begun))
     train, held_out = split.train, split.held_out
     losses = ["hscore", "logloss"] if recipe.loss == "both" else [recipe.loss]
     tasks = {loss: classifier_task(recipe, loss, train) for loss in losses}
 
     def validate(loss: str, weights: Weights) -> dict[str, float]:
-        return {
-            "validation": _predict(_classifier(recipe, loss, train, weights, {}), held_out)[1].mean
-        }
+        model = classifier.build(recipe, loss, train, None, weights, {})
+        return {"validation": float(_predict(model, unseen)[1].mean())}
 
     with common.training_run("train-mcr", tasks[losses[0]], source, split, options) as run:
         models: dict[str, Classifier] = {}
         for loss, task in tasks.items():
             file_name = f"{loss}.safetensors" if models else FILE_NAME
-            build = partial(_classifier, recipe, loss, train)
+            build = partial(classifier.build, recipe, loss, train, unseen)
             models[loss] = common.train_or_reopen(
                 task, run, loss, file_name, partial(validate, loss), build
             )
@@ -105,15 +100,14 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
             "models": {},
             "warnings": [],
         }
-        probabilities, chance = {}, held_out.counts.max() / len(held_out)
+        probabilities = {}
         for loss, model in models.items():
-            probabilities[loss], accuracy = _predict(model, held_out)
+            probabilities[loss], right = _predict(model, held_out)
             results["models"][loss] = {
-                "accuracy": accuracy._asdict(),
+                "accuracy": trials.proportion(right)._asdict(),
                 "seconds": model.training["seconds"],
             }
-            name = f"the {tables.LOSS_NAMES[loss]} model"
-            results["warnings"] += common.collapse_warnings(name, accuracy._asdict(), chance)
+            results["warnings"] += _collapse_warnings(loss, right, held_out)
 
         def report() -> list[Section]:
             parts: list[Section] = [

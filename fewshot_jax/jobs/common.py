@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from fewshot_jax import storage, terminal
+from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
 from fewshot_jax.data.splits import Split
 from fewshot_jax.errors import FewshotError
@@ -19,6 +21,8 @@ from fewshot_jax.settings import Recipe, RunOptions
 from fewshot_jax.training import devices, loop
 from fewshot_jax.training.interrupts import Interrupted, stop_requests
 from fewshot_jax.training.step import Task, Weights
+
+_CHECKED_IMAGES = 256
 
 
 def initial_model(init: str) -> Model:
@@ -36,6 +40,24 @@ def _pretrained(recipe: Recipe) -> dict[str, Any] | None:
     return model.variables
 
 
+def devices_in_use() -> str:
+    used = jax.devices()
+    kind = f" ({used[0].device_kind})" if devices.are_accelerators() else ""
+    return f"{len(used)} {jax.default_backend()} device(s){kind}"
+
+
+def _checksums(data: Dataset) -> dict[str, str]:
+    """Streamed images are too many to read twice, so a sample stands for them."""
+    rows = np.linspace(0, len(data) - 1, min(len(data), _CHECKED_IMAGES)).astype(int)
+    pixels = {"pixel_sample": data.images[rows]}
+    if isinstance(data.images, np.ndarray):
+        pixels["pixels"] = data.images
+    return {
+        "labels": storage.digest(data.class_names, {"": data.labels})[:12],
+        **{name: storage.digest("", {"": each})[:12] for name, each in pixels.items()},
+    }
+
+
 @contextlib.contextmanager
 def training_run(
     command: str, task: Task, source: Source, split: Split, options: RunOptions
@@ -43,7 +65,7 @@ def training_run(
     config = {
         "command": command,
         "dataset": source.name,
-        "labels": storage.digest(split.train.class_names, {"": split.train.labels})[:12],
+        **_checksums(split.train),
         **task.recipe.flat(),
         "steps": task.steps,
     }
@@ -55,8 +77,8 @@ def training_run(
         terminal.note(f"{source.name}: {split.description}.")
         terminal.note(
             f"Treated as {source.kind}: {style.size}×{style.size}×{style.channels}, "
-            f"{style.framing} framing. {task.steps:,} steps on {jax.device_count()} "
-            f"{jax.default_backend()} device(s), into {run.folder}"
+            f"{style.framing} framing. {task.steps:,} steps on {devices_in_use()}, "
+            f"into {run.folder}"
         )
         yield run
 
@@ -83,12 +105,16 @@ def train_or_reopen(
     return path and load_model(path)
 
 
-def collapse_warnings(name: str, accuracy: dict[str, float], chance: float) -> list[str]:
-    if accuracy["mean"] > max(chance + accuracy["interval"], 1.1 * chance):
+def collapse_warnings(name: str, accuracy: float, chance: float, images: float) -> list[str]:
+    """A warning if guessing could have reached this accuracy on so many images."""
+    luck = max(2 * (chance * (1 - chance) / images) ** 0.5, 0.1 * chance)
+    # A handful of images proves nothing, but a high score on them is no sign of a collapse.
+    if accuracy > chance + min(luck, (1 - chance) / 2):
         return []
     return [
-        f"Warning: {name} has collapsed or not learned. Its accuracy of {accuracy['mean']:.1%} "
-        f"cannot be told from chance ({chance:.1%}). Try more --steps or another --learning-rate."
+        f"Warning: {name} has collapsed or not learned. Its accuracy of {accuracy:.1%} over the "
+        f"classes cannot be told from chance ({chance:.1%}). Try more --steps or another "
+        "--learning-rate."
     ]
 
 

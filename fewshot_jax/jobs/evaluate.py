@@ -117,7 +117,7 @@ def evaluate_oneshot(
     by_ways = {n: draw(raw, n) for n in sorted({*standard, ways})}
     config = {"command": "eval-oneshot", "dataset": source.name, "model": model.name, **spec.flat()}
     with open_run(config, options) as run:
-        terminal.note(f"{source.name}: {description}.")
+        terminal.note(f"{source.name}: {description}. Running on {common.devices_in_use()}.")
         whole = _embed(model, prepared, raw)
         parts, open_set_split = {"all": whole}, "all"
         if source.is_omniglot:

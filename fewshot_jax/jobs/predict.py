@@ -30,10 +30,8 @@ def _open(path: Path, options: Answers) -> Gallery | Classifier:
             f"{path} is a one-shot encoder, and has no classes. Give it some first: "
             f"fewshot enroll FOLDER --model {path} --out GALLERY"
         )
-    if options.false_accept_rate is not None or options.model:
-        raise FewshotError(
-            f"--false-accept-rate and --model are for galleries; {path} is a classifier."
-        )
+    if options.model:
+        raise FewshotError(f"--model is for galleries; {path} is a classifier.")
     return model
 
 
@@ -60,7 +58,12 @@ def predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
         answer = partial(known.match, false_accept_rate=rate, runners_up=options.runners_up)
     else:
         model, names = known, list(known.class_names)  # type: ignore[assignment]
-        answer = partial(classify, known, runners_up=options.runners_up)
+        answer = partial(
+            classify,
+            known,
+            runners_up=options.runners_up,
+            false_accept_rate=options.false_accept_rate,
+        )
 
     paths, failures = [], 0
     for given in inputs:

@@ -86,7 +86,9 @@ def train_siamese(
         outcomes = _play(model, held_out_embeddings(model), held_out, _TRIALS)
         name, hardest = next(iter(outcomes.items()))
         ways = hardest.scores.shape[2]
-        warnings = common.collapse_warnings("the encoder", hardest.summary, 1 / ways)
+        warnings = common.collapse_warnings(
+            "the encoder", hardest.summary["mean"], 1 / ways, len(held_out)
+        )
         last_loss = next((line["loss"] for line in reversed(run.metrics())), 0)
         if recipe.loss in ("pair", "all-pairs") and last_loss > 0.68:
             warnings.append(
