@@ -19,7 +19,7 @@ _MAX_CALIBRATION_IMAGES = 3000
 
 
 def _sample(data: Dataset, count: int) -> Dataset:
-    return data if count >= len(data) else data.take(np.flatnonzero(splits.stratified(data, count)))
+    return data.where(splits.stratified(data, count))
 
 
 def finite_features(model: Classifier, data: Dataset) -> np.ndarray:

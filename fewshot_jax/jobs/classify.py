@@ -42,7 +42,7 @@ def _load(
     """The split, and the images to calibrate on, which are never the test set's."""
     split = splits.by_image(source, recipe.preprocessing, recipe.holdout, stream)
     data, classes = split.train, int(np.count_nonzero(split.train.counts))
-    unseen = getattr(split, "validation", None) if split.role == "test" else split.held_out
+    unseen = split.validation if split.role == "test" else split.held_out
     if unseen is None and (recipe.validate_every or recipe.keep_best):
         raise FewshotError(
             "Validation must not use the test set: add --holdout 10000, for example."
@@ -60,11 +60,11 @@ def _load(
     if count == len(data):
         return split, unseen or data
     kept = splits.stratified(data, count, seed)
-    text = f"{count:,} of {split.description}"
+    train, text = data.where(kept), f"{count:,} of {split.description}"
     if unseen is None:
-        unseen = data.take(np.flatnonzero(~kept))
-        text += f"; the other {len(unseen):,} training images calibrate"
-    return split._replace(train=data.take(np.flatnonzero(kept)), description=text), unseen
+        unseen = data.where(~kept).apart_from(train)
+        text += "; the other training images are for calibration"
+    return split._replace(train=train, description=text), unseen or train
 
 
 def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[str, Any] | None:
