@@ -130,12 +130,12 @@ def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) ->
             recipe = recipe.but(epochs=max(recipe.epochs, _MIN_STEPS // batches))
             recipe = _for_classes(recipe, source.classes)
     if init is None:
-        return recipe
+        return recipe.but(white=source.white)
     # Ink framing is part of what an encoder has learned, but makes nonsense of photographs.
     framing = init.preprocessing.framing if source.kind == "ink" else "pixels"
     recipe = recipe.but(
         architecture=init.architecture,
-        preprocessing=init.preprocessing.but(framing=framing),
+        preprocessing=init.preprocessing.but(framing=framing, white=source.white),
         learning_rate=recipe.optimization.learning_rate / 4,
     )
     return recipe.but(steps=_MIN_STEPS) if isinstance(recipe, SiameseRecipe) else recipe

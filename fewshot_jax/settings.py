@@ -133,6 +133,8 @@ class Preprocessing(Settings):
     """1 for grey, 3 for colour."""
     framing: Literal["pixels", "strokes", "digits"] = "pixels"
     """pixels only resizes; strokes redraws the ink in one pen, and digits in MNIST's style."""
+    white: float | None = bounded(None, 1e-30)
+    """The stored value that is white, in images that are not 8-bit. Found from the data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

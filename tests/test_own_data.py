@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fewshot_jax import FewshotError
+from fewshot_jax import FewshotError, load_model
 from fewshot_jax.data import folders, splits
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.settings import Preprocessing
+from tests.support import TINY
 
 STYLE = Preprocessing(8)
 
@@ -160,6 +161,16 @@ def test_a_data_set_has_one_white(name):
         Image.fromarray(image).save(f"data/{label}/0.tif")
     for form in ("data.npz", "data"):
         assert np.array_equal(open_source(form).load("train", STYLE).images[..., 0], expected)
+
+
+def test_a_model_reads_new_images_with_its_training_sets_white(fewshot):
+    np.savez("d.npz", images=(stored := RANGES["12 bits"][0]), labels=np.arange(6) % 2)
+    flags = "--size 8 --steps 1 --loss logloss --no-report --out run"
+    assert fewshot("train-mcr --dataset d.npz", TINY, flags).status == 0
+    Image.fromarray(stored[0]).save("dim.png")
+    model = load_model("run")
+    assert np.array_equal(model.prepare(stored)[..., 0], GREY)
+    assert (model.prepare(["dim.png", GREY[0]])[..., 0] == GREY[0]).all()
 
 
 def test_copies_stay_on_one_side_and_count_once_in_trials():

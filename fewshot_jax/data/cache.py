@@ -21,7 +21,7 @@ def data_folder() -> Path:
 
 
 def cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]) -> Dataset:
-    style = "-".join(map(str, preprocessing.flat().values()))
+    style = "-".join(str(value) for value in preprocessing.flat().values() if value)
     path = data_folder() / "fewshot_arrays" / f"{name}-{style}-r{_REVISION}.safetensors"
     if os.access(path, os.R_OK):
         try:

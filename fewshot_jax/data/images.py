@@ -67,11 +67,9 @@ def ink_in_grey(image: Image.Image) -> np.ndarray:
     return bands[np.argmax([np.ptp(band) for band in bands] * np.array([3, 1, 1, 1]))]
 
 
-def prepare_one(
-    source: ImageLike, preprocessing: Preprocessing, white: float | None = None
-) -> np.ndarray:
+def prepare_one(source: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     """(size, size, channels) uint8. The error, if any, gives the cause without the name."""
-    size, framing = preprocessing.size, preprocessing.framing
+    size, framing, white = preprocessing.size, preprocessing.framing, preprocessing.white
     if framing == "pixels":
         image = decode(source, 4 * size, white)
         image = image.convert("L" if preprocessing.channels == 1 else "RGB")
@@ -129,11 +127,9 @@ def naming(source: ImageLike, number: object = "") -> Iterator[None]:
         raise FewshotError(f"{name}: {error}.") from error
 
 
-def prepare(
-    images: Any, preprocessing: Preprocessing, numbers: Any = None, white: float | None = None
-) -> np.ndarray:
+def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
     """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
-    images = as_sequence(images)
+    images, white = as_sequence(images), preprocessing.white
     for array in [images] if isinstance(images, np.ndarray) else images:
         # Nothing says what such an array's white is.
         if isinstance(array, np.ndarray) and array.dtype != np.uint8 and not white:
@@ -148,5 +144,5 @@ def prepare(
             todo = np.flatnonzero(~ink.in_digit_style(prepared[..., 0]))
     for index in todo:
         with naming(images[index], index if numbers is None else numbers[index]):
-            prepared[index] = prepare_one(images[index], preprocessing, white)
+            prepared[index] = prepare_one(images[index], preprocessing)
     return prepared

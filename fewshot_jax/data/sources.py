@@ -154,8 +154,10 @@ def _described(
         return parts
 
     def read(split: str, preprocessing: Preprocessing) -> Dataset:
+        style = replace(preprocessing, white=preprocessing.white or white)
+
         def pixels(rows: np.ndarray) -> np.ndarray:
-            return images.prepare(fetch(split, rows), preprocessing, rows, white)
+            return images.prepare(fetch(split, rows), style, rows)
 
         data = labelled()[split]
         return replace(data, images=LazyImages(pixels, np.asarray(data.images)))

@@ -34,7 +34,7 @@ def _pretrained(recipe: Recipe) -> dict[str, Any] | None:
         return None
     model = initial_model(recipe.init)
     saved = model.architecture.flat() | model.preprocessing.flat()
-    for name in saved.keys() - {"dropout", "initializer", "framing"}:
+    for name in saved.keys() - {"dropout", "initializer", "framing", "white"}:
         if saved[name] != (asked := recipe.flat()[name]):
             raise FewshotError(f"--init: {model.name} has {name} {saved[name]}, not {asked}.")
     return model.variables

@@ -45,9 +45,8 @@ class _Embedded(NamedTuple):
 def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
     """The images for the model, the same ones raw, and a sentence on which they are."""
     raw_style = Preprocessing(min(max(source.side, 4), 105), source.channels)
-    prepared, raw = (
-        source.load(split, style, stream=True) for style in (model.preprocessing, raw_style)
-    )
+    own_style = model.preprocessing.but(white=source.white or model.preprocessing.white)
+    prepared, raw = (source.load(split, style, stream=True) for style in (own_style, raw_style))
     wanted, text = raw.counts > 0, ""
     # Equal numbers, unlike equal names, mean the same class only within one data set.
     comparable = (
