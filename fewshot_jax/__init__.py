@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from fewshot_jax import losses, mcr, optim
     from fewshot_jax.errors import FewshotError
     from fewshot_jax.estimator import MCRClassifier
-    from fewshot_jax.gallery import Gallery
+    from fewshot_jax.inference.gallery import Gallery
     from fewshot_jax.model import load_model
 
 __all__ = ["FewshotError", "Gallery", "MCRClassifier", "load_model", "losses", "mcr", "optim"]
@@ -15,7 +15,7 @@ __all__ = ["FewshotError", "Gallery", "MCRClassifier", "load_model", "losses", "
 # Loaded on first use, so that the losses and `--help` do not pay for Flax or scikit-learn.
 _HOMES = {
     "FewshotError": "errors",
-    "Gallery": "gallery",
+    "Gallery": "inference.gallery",
     "MCRClassifier": "estimator",
     "load_model": "model",
 }

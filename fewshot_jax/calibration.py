@@ -1,10 +1,8 @@
-"""From a one-shot model's scores to a confidence and a decision, for a gallery of any size."""
+"""What a one-shot model's scores mean, as measured on classes that it never trained on."""
 
 from dataclasses import dataclass
 
 import numpy as np
-
-from fewshot_jax.errors import FewshotError
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
 
@@ -25,7 +23,7 @@ def log_probabilities(
 
 @dataclass(frozen=True)
 class Calibration:
-    """Fitted on classes that the model never trained on, with half of the queries unknown."""
+    """Fitted on one example a class, with half of the queries unknown."""
 
     slope: float
     unknown: float
@@ -38,11 +36,15 @@ class Calibration:
         """For (..., classes) scores, the chance of each class. The rest of 1 is "unknown"."""
         return np.exp(log_probabilities(scores, self.slope, self.unknown, self.growth)[..., :-1])
 
-    def threshold(self, examples: int, false_accept_rate: float) -> float:
-        """The score that an unknown image's best match among `examples` exceeds at that rate."""
-        if not 0 < false_accept_rate < 1:
-            raise FewshotError(
-                f"The false-accept rate must lie between 0 and 1, not {false_accept_rate}."
-            )
-        chance = -np.expm1(np.log1p(-false_accept_rate) / examples)
-        return float(np.interp(np.log(chance), np.log(self.tail_chances), self.tail_scores))
+    def best_stranger(self, examples: int, quantiles: np.ndarray) -> np.ndarray:
+        """Quantiles of an unknown image's best score among `examples` of as many classes."""
+        chances = -np.expm1(np.log(quantiles) / examples)
+        return np.interp(np.log(chances), np.log(self.tail_chances), self.tail_scores)
+
+    def classmate(self, quantiles: np.ndarray) -> np.ndarray:
+        """Quantiles of the score of two images of one class: strangers' density times the odds."""
+        edges, masses = np.flip(self.tail_scores), np.flip(np.diff(self.tail_chances))
+        log_odds = self.slope * (edges[1:] + edges[:-1]) / 2 - self.unknown
+        shares = np.cumsum(masses * np.exp(log_odds.clip(-50, 50)))
+        # The odds overshoot among the highest scores, where strangers are too rare to fit them.
+        return np.interp(quantiles * min(shares[-1], 1), shares, edges[1:])

@@ -34,8 +34,9 @@ def _claimed(partial: Path, wait: bool) -> Iterator[None]:
         lock.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` in one step: a crash or a full disk leaves the old file as it was.
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to fill, which then replaces `path` in one step: a crash loses nothing.
 
     It also clears away what killed writes have left in the same folder.
     """
@@ -46,13 +47,18 @@ def write_atomically(path: Path, content: bytes) -> None:
             pass
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     with _claimed(partial, wait=True):
-        with partial.open("wb") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            file.write(content)
-            file.flush()
+        partial.touch()
+        partial.chmod(mode := (path if path.exists() else partial).stat().st_mode)
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
+        partial.chmod(mode)  # safetensors may have put a private file in its place.
         partial.replace(path)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with _replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -85,7 +91,11 @@ def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any
         "header": json.dumps(header),
         "sha256": digest(header, tensors),
     }
-    write_atomically(path, safetensors.numpy.save(tensors, about))
+    with _replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(tensors, partial, about)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} cannot be written ({error})") from error
     return about["sha256"]
 
 
@@ -107,6 +117,10 @@ def metadata(path: Path) -> dict[str, str]:
 
 def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
     """The header and arrays of a file of this kind, or an error that says what is wrong with it."""
+    return load_with_metadata(path, kind)[:2]
+
+
+def load_with_metadata(path: Path, kind: str) -> tuple[dict[str, Any], Arrays, dict[str, str]]:
     if not path.is_file():
         raise FewshotError(f"There is no {kind} file at {path}.")
     try:
@@ -125,4 +139,4 @@ def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
         raise _damaged(path, kind, error) from error
     if digest(header, arrays) != checksum:
         raise _damaged(path, kind, "its checksum does not match")
-    return header, arrays
+    return header, arrays, about

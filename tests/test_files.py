@@ -24,7 +24,19 @@ def test_format_1_models_and_galleries_give_their_recorded_answers():
     assert_allclose(probabilities, expected["probabilities"], atol=2e-3)
     answers = Gallery.load(FORMAT_1 / "glyphs.gallery").predict(DRAWINGS)
     assert [each.label for each in answers] == ["glyph 0", "glyph 1", "glyph 2"]
-    assert_allclose([each.confidence for each in answers], expected["confidences"], atol=1e-2)
+
+
+def test_a_format_1_gallery_opens_whole_and_gets_the_present_rule():
+    header, arrays = storage.load(FORMAT_1 / "glyphs.gallery", "gallery")
+    Gallery.load(FORMAT_1 / "glyphs.gallery").save("again")
+    old = Gallery.load("again")
+    assert old.labels == header["labels"] and np.array_equal(old.images, arrays["images"])
+    assert np.array_equal(old.embeddings, arrays["embeddings"])
+    fresh = Gallery(old.model)
+    for label in range(3):
+        fresh.add(f"glyph {label}", [glyph(label)])
+    confidences = [[each.confidence for each in g.predict(DRAWINGS)] for g in (old, fresh)]
+    assert_allclose(*confidences, atol=1e-2)
 
 
 def test_a_format_1_checkpoint_resumes(fewshot):

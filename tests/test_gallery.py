@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +11,8 @@ import numpy as np
 import pytest
 
 from fewshot_jax import FewshotError, Gallery, load_model
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.evaluation import open_set
 from fewshot_jax.models import inference
 from tests.support import finish, glyph, glyph_folder, start
 
@@ -100,13 +104,82 @@ def test_names_stay_text(fewshot):
     assert "<img src=x" not in page and "&lt;img src=x" in page
 
 
-def test_recalibration_is_stored_with_the_gallery(fewshot):
+def test_calibration_is_stored_with_the_gallery_and_can_be_undone(fewshot):
+    def answer():
+        return Gallery.load("g", model=load_model()).predict([glyph(1, 1)])[0]
+
     fewshot("enroll", glyph_folder("in", range(3)), "--out g")
+    before = answer()
     assert "needs 5 classes" in fewshot("calibrate g in").err
     assert fewshot("calibrate g", glyph_folder("own", range(20, 32), hands=range(4))).status == 0
-    gallery = Gallery.load("g", model=load_model())
-    assert gallery.model.calibration != load_model().calibration
-    assert gallery.predict([glyph(1, 1)])[0].known
+    assert answer().known and answer().confidence != before.confidence
+    assert fewshot("calibrate g --reset").status == 0 and answer() == before
+
+
+def test_a_save_never_drops_examples_unless_told_to():
+    first = Gallery().add("a", [glyph(0)])
+    first.save("g")
+    with pytest.raises(FewshotError, match="holds 1 examples that this gallery lacks"):
+        Gallery().save("g")
+    Gallery().add("b", [glyph(1)]).add("a", [glyph(0)]).save("g")
+    Gallery.load("g").remove("a").save("g")
+    assert Gallery.load("g").classes == {"b": 1}
+    first.save("g", overwrite=True)
+    assert Gallery.load("g").classes == {"a": 1}
+
+
+def test_the_lock_is_open_to_other_users_whatever_the_umask():
+    before = os.umask(0o077)
+    try:
+        with Gallery.updating("g"):
+            [lock] = Path().glob(".g.*lock")
+            assert lock.stat().st_mode & 0o666 == 0o666
+    finally:
+        os.umask(before)
+
+
+def test_a_sheet_replaces_only_an_earlier_sheet(fewshot):
+    fewshot("enroll", glyph_folder("in", range(2)), "--out g")
+    glyph(0).save("photo.jpg")
+    Path("index.html").write_text("mine")
+    Path("link.html").symlink_to("photo.jpg")
+    for name in ("photo.jpg", "index.html", "link.html"):
+        before = Path(name).read_bytes()
+        assert fewshot("predict g photo.jpg --sheet", name).status == 1
+        assert fewshot("audit g --sheet", name).status == 1 and Path(name).read_bytes() == before
+    assert [fewshot("predict g in --sheet s.html").status for _ in range(2)] == [0, 0]
+
+
+def test_audit_shows_a_misfiled_example_which_can_be_removed_by_name(fewshot):
+    glyph_folder("in", range(4), hands=range(4))
+    glyph(2, 9).save("in/glyph 0/<b>.png")
+    fewshot("enroll in --out g")
+    done = fewshot("audit g --sheet audit.html")
+    assert re.search(r"glyph 0/<b>.png +glyph 2", done.out) and "94.1% of 17" in done.out
+    page = Path("audit.html").read_text()
+    assert page.count("<img") >= 2 and "&lt;b&gt;.png" in page and "<b>" not in page
+    assert fewshot("remove g", Path("in/glyph 0/<b>.png")).status == 0
+    assert "100.0% of 16" in fewshot("audit g").out
+    assert "glyph 0/3.png" in fewshot("list g --examples").out
+
+
+@pytest.mark.parametrize("head", ["l1", "l2"])
+def test_a_learned_head_ranks_a_gallery_of_single_examples(head):
+    weights = -(np.random.default_rng(0).exponential(size=192).astype("f") ** 3)
+    arrays = {"weights": weights, "scale": np.float32(-0.1), "bias": np.float32(3)}
+    model = replace(load_model(), head=head, head_arrays=arrays, views=1)
+    drawings = [glyph(c, hand) for c in range(12) for hand in range(3)]
+    data = Dataset.named(np.zeros(36), np.arange(36) // 3)
+    calibration = open_set.calibrate(model.compare, model.embed(drawings), data)
+    gallery = Gallery(replace(model, calibration=calibration))
+    for label in range(20, 26):
+        gallery.add(label, [glyph(label)])
+    gallery.save("g")
+    queries = [glyph(label, 1) for label in range(20, 40)]
+    found = Gallery.load("g").predict(queries)
+    best = model.scores(queries, [glyph(label) for label in range(20, 26)]).argmax(1)
+    assert [each.label for each in found] == list(20 + best)
+    assert sum(each.known for each in found[:6]) >= 5 and sum(e.known for e in found[6:]) <= 2
 
 
 def test_mixed_sizes_and_counts_compile_a_bounded_number_of_times():

@@ -157,20 +157,6 @@ def test_roc_and_calibration_error_against_closed_forms():
     assert error == pytest.approx((0.4 + 0.3) / 2)
 
 
-@pytest.mark.parametrize("enrolled", [2, 30])
-def test_the_threshold_holds_its_rate_at_any_gallery_size(enrolled):
-    def clusters(seed):
-        rng, labels = np.random.default_rng(seed), np.arange(1500) // 5
-        x = rng.normal(size=(300, 24))[labels] + 0.7 * rng.normal(size=(1500, 24))
-        return x / np.linalg.norm(x, axis=1, keepdims=True), Dataset.named(x, labels)
-
-    calibration = open_set.calibrate(dot, *clusters(0))
-    found = open_set.recognition(
-        dot, *clusters(1), calibration, "unstructured", enrolled, 10_000, 0
-    )
-    assert 0.035 < found["false_accept_rate"] < 0.065 and found["calibration_error"] < 0.03
-
-
 def test_splits_share_nothing(glyphs):
     source, style = open_source(glyphs), Preprocessing(48)
     train, held_out, *_ = splits.by_class(source, style, False)

@@ -19,8 +19,9 @@ COMMANDS = {
     "enroll": "add a folder of examples to a gallery",
     "predict": "name images, with a gallery or a classifier",
     "list": "show a gallery's classes",
-    "remove": "remove classes from a gallery",
-    "calibrate": "fit a gallery's confidence and threshold to a folder of your own",
+    "remove": "remove classes or examples from a gallery",
+    "audit": "find a gallery's mislabelled examples, copies and weak classes",
+    "calibrate": "show a gallery more labelled images, to refine its confidence and threshold",
     "export": "write a model's encoder as a jax.export file",
 }
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")

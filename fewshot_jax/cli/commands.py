@@ -91,7 +91,7 @@ def _describe(path: object, gallery: Any) -> str:
 
 def enroll(arguments: list[str]) -> None:
     given = _parse(flags.Enroll, "enroll", arguments)
-    from fewshot_jax.gallery import Gallery
+    from fewshot_jax.inference.gallery import Gallery
 
     with Gallery.updating(given.out, given.model) as gallery:
         gallery.add_folder(given.folder)
@@ -108,16 +108,35 @@ def predict(arguments: list[str]) -> int:
 
 
 def list_classes(arguments: list[str]) -> None:
-    path = _parse(flags.List, "list", arguments).gallery
-    from fewshot_jax.gallery import Gallery
+    given = _parse(flags.List, "list", arguments)
+    from fewshot_jax.inference.gallery import Gallery
 
-    gallery = Gallery.load(path)
-    rows = [[name, str(count)] for name, count in gallery.classes.items()]
-    tables.Table(_describe(path, gallery), ["class", "examples"], rows).print()
+    gallery = Gallery.load(given.gallery)
+    header, rows = ["class", "examples"], [list(map(str, row)) for row in gallery.classes.items()]
+    if given.examples:
+        header, rows = ["example"], [[name] for name in sorted(gallery.names)]
+    tables.Table(_describe(given.gallery, gallery), header, rows).print()
 
 
-def _update(given: flags.List, change: Callable[[Any], object]) -> None:
-    from fewshot_jax.gallery import Gallery
+def audit(arguments: list[str]) -> None:
+    given = _parse(flags.Audit, "audit", arguments)
+    from fewshot_jax.inference.gallery import Gallery
+    from fewshot_jax.reporting import audit as report
+    from fewshot_jax.reporting import page
+
+    if given.sheet:
+        page.require_free(given.sheet, report.TITLE)
+    gallery = Gallery.load(given.gallery)
+    found = gallery.audit()
+    print(report.summary(found), end="\n\n", flush=True)
+    for table in report.tables(found, max(given.rows, 0)):
+        table.print()
+    if given.sheet:
+        report.write(given.sheet, given.gallery.name, found, gallery.names)
+
+
+def _update(given: flags.OnGallery, change: Callable[[Any], object]) -> None:
+    from fewshot_jax.inference.gallery import Gallery
 
     if not given.gallery.exists():
         raise FewshotError(f"There is no gallery file at {given.gallery}.")
@@ -128,14 +147,17 @@ def _update(given: flags.List, change: Callable[[Any], object]) -> None:
 
 def remove(arguments: list[str]) -> None:
     given = _parse(flags.Remove, "remove", arguments)
-    if not given.classes:
-        raise FewshotError("Name at least one class to remove.")
-    _update(given, lambda gallery: gallery.remove(*given.classes))
+    if not given.names:
+        raise FewshotError("Name at least one class or example to remove.")
+    _update(given, lambda gallery: gallery.remove(*given.names))
 
 
 def calibrate(arguments: list[str]) -> None:
     given = _parse(flags.Calibrate, "calibrate", arguments)
-    _update(given, lambda gallery: gallery.calibrate(given.folder))
+    if not given.folder and not given.reset:
+        raise FewshotError("Name a folder to calibrate on, or pass --reset.")
+    steps = [None] * given.reset + [given.folder] * bool(given.folder)
+    _update(given, lambda gallery: [gallery.calibrate(step) for step in steps])
 
 
 def export(arguments: list[str]) -> None:
@@ -157,6 +179,7 @@ HANDLERS: dict[str, Callable[[list[str]], int | None]] = {
     "predict": predict,
     "list": list_classes,
     "remove": remove,
+    "audit": audit,
     "calibrate": calibrate,
     "export": export,
 }

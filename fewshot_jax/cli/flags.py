@@ -84,27 +84,45 @@ class Predict:
 
 
 @dataclass(frozen=True)
-class List:
-    """Show a gallery's classes."""
-
+class OnGallery:
     gallery: Annotated[Positional[Path], arg(metavar="GALLERY")]
     """The gallery file."""
 
 
 @dataclass(frozen=True)
-class Remove(List):
-    """Remove classes from a gallery."""
+class List(OnGallery):
+    """Show a gallery's classes."""
 
-    classes: Annotated[Positional[list[str]], arg(metavar="CLASS...")]
-    """The classes' names, as `fewshot list` shows them."""
+    examples: bool = False
+    """Show each example's name instead."""
 
 
 @dataclass(frozen=True)
-class Calibrate(List):
-    """Fit a gallery's confidence and `known` threshold to your kind of images."""
+class Remove(OnGallery):
+    """Remove classes or single examples from a gallery."""
 
-    folder: Annotated[Positional[Path], arg(metavar="FOLDER")]
+    names: Annotated[Positional[list[str]], arg(metavar="NAME...")]
+    """Of classes or examples, as `fewshot list` and `fewshot audit` show them."""
+
+
+@dataclass(frozen=True)
+class Audit(OnGallery):
+    """Test each example against the others, and list what looks wrong."""
+
+    sheet: Path | None = None
+    """Also write an .html page, with the pictures."""
+    rows: int = 20
+    """The most rows in each printed table."""
+
+
+@dataclass(frozen=True)
+class Calibrate(OnGallery):
+    """Show a gallery more labelled images, to refine its confidence and `known` threshold."""
+
+    folder: Annotated[Positional[Path | None], arg(metavar="FOLDER")] = None
     """A subfolder a class: at least five, of two or more images. They need not be enrolled."""
+    reset: bool = False
+    """Forget all earlier calibration first."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE, Calibration, log_probabilities
+from fewshot_jax.calibration import Calibration, log_probabilities
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
@@ -81,10 +81,12 @@ def roc(positives: np.ndarray, negatives: np.ndarray) -> dict[str, Any]:
     }
 
 
-def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+def calibration_error(confidence: np.ndarray, right: np.ndarray, weights: Any = 1) -> float:
     """The expected gap between confidence and accuracy, over bins of equal width."""
     bins = np.minimum(confidence * _CONFIDENCE_BINS, _CONFIDENCE_BINS - 1).astype(int).ravel()
-    return float(np.abs(np.bincount(bins, (confidence - right).ravel())).sum() / confidence.size)
+    weights = np.broadcast_to(weights, confidence.shape)
+    gaps = np.bincount(bins, (weights * (confidence - right)).ravel())
+    return float(np.abs(gaps).sum() / weights.sum())
 
 
 def verification(
@@ -104,27 +106,3 @@ def verification(
     # Both queries meet the first class's example, so that class shares in either mistake.
     accuracy = trials.over_classes(pairs, right.astype(float), np.zeros(right.shape, int))
     return {"accuracy": accuracy._asdict(), **roc(scores[:, 0], scores[:, 1])}
-
-
-def recognition(
-    compare: Compare,
-    embeddings: np.ndarray,
-    data: Dataset,
-    calibration: Calibration,
-    protocol: Protocol,
-    enrolled: int,
-    count: int,
-    seed: int,
-) -> dict[str, Any]:
-    """How well `known` and the confidence serve a gallery of `enrolled` classes."""
-    scores = _scores(compare, embeddings, data, protocol, enrolled, count, seed)
-    known, unknown = np.split(scores.max(2), 2, axis=1)
-    threshold = calibration.threshold(enrolled, DEFAULT_FALSE_ACCEPT_RATE)
-    right = scores.argmax(2) == np.arange(2 * enrolled)
-    return {
-        "enrolled": enrolled,
-        "calibration_error": calibration_error(calibration.probabilities(scores).max(2), right),
-        "true_accept_rate": float(np.mean(known > threshold)),
-        "false_accept_rate": float(np.mean(unknown > threshold)),
-        **roc(known, unknown),
-    }

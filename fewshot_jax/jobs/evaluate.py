@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewshot_jax import terminal
+from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import open_set, trials
 from fewshot_jax.evaluation.baselines import pixel_distance
+from fewshot_jax.inference import gallery_trials
+from fewshot_jax.inference.rule import Encoder
 from fewshot_jax.jobs import common
 from fewshot_jax.model import OneShotModel
 from fewshot_jax.reporting import sections, tables
@@ -23,6 +26,7 @@ from fewshot_jax.settings import Evaluation, Preprocessing, RunOptions
 _STANDARD_WAYS = (2, 5, 6, 10, 15, 16, 20)
 _MAX_IMAGES = 20_000
 _PROGRESS_IMAGES = 1024
+_GALLERIES = 40
 
 
 class _Embedded(NamedTuple):
@@ -87,9 +91,12 @@ def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int)
         available = trials.most_ways(part.raw) if within else len(part.raw.class_names)
         enrolled = min(ways, available // 2)
         results["verification"][protocol] = open_set.verification(*given, spec.trials, spec.seed)
-        results["open_set"][protocol] = open_set.recognition(
-            *given, enrolled, spec.trials, spec.seed
+        pools = list(part.raw.alphabet_classes.values()) if within else [np.arange(available)]
+        galleries = gallery_trials.draw(part.raw, pools, enrolled, 1, _GALLERIES, spec.seed)
+        [found] = gallery_trials.measure(
+            part.embeddings, Encoder.of(model), galleries, [DEFAULT_FALSE_ACCEPT_RATE]
         )
+        results["open_set"][protocol] = {"enrolled": enrolled, **found}
     return results
 
 
@@ -101,7 +108,9 @@ def evaluate_oneshot(
         if model.head != "cosine":
             raise FewshotError(f"--views needs a cosine head, and {model.name} has {model.head}.")
         model = replace(model, views=spec.views)
-    split = next(name for name in ("evaluation", "test", "train") if name in source.splits)
+    split = next(
+        name for name in ("evaluation", "test", "validation", "train") if name in source.splits
+    )
     prepared, raw, description = _load(model, source, split)
     runs = _load(model, source, "runs")[:2] if source.is_omniglot else None
     ways = spec.ways or min(_STANDARD_WAYS[-1], trials.most_ways(raw))

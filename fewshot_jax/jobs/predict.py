@@ -10,14 +10,15 @@ from fewshot_jax import storage, terminal
 from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.data.images import image_files
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.gallery import Gallery
+from fewshot_jax.inference.gallery import Gallery
 from fewshot_jax.model import Classifier, load_model
 from fewshot_jax.prediction import Prediction, classify
 from fewshot_jax.reporting import predictions
-from fewshot_jax.reporting.page import Pictures, Tile, write_page
+from fewshot_jax.reporting.page import Pictures, Tile, require_free, write_page
 from fewshot_jax.settings import Answers
 
 _CHUNK = 512
+_SHEET_TITLE = "Predictions from"
 _MAX_SHEET_IMAGES = 1000
 
 
@@ -40,21 +41,23 @@ def _tiles(
 ) -> list[Tile]:
     verdict = f"{answer.label} ({answer.confidence:.0%})" + ("" if answer.known else ", unknown")
     tiles = [Tile(image, f"{Path(path).name}: {verdict}", "query")]
-    if isinstance(known, Gallery):
+    if isinstance(known, Gallery) and known.images is not None:
         marks = ["right" if answer.known else "", *[""] * len(answer.runners_up)]
         for row, mark in zip(answer.nearest, marks, strict=True):
-            tiles.append(Tile(known.images[row], known.labels[row], mark))
+            tiles.append(Tile(known.images[row], known.names[row], mark))
     return tiles
 
 
 def predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
-    if options.sheet and options.sheet.suffix.lower() not in (".html", ".htm"):
-        raise FewshotError(f"--sheet writes a web page: name it .html, not {options.sheet.name}.")
+    if options.sheet:
+        require_free(options.sheet, _SHEET_TITLE)
     known = _open(source, options)
     if isinstance(known, Gallery):
         rate = options.false_accept_rate or DEFAULT_FALSE_ACCEPT_RATE
-        model, names = known.model, list(known.classes)
+        if not known.model:
+            raise FewshotError(f"{source} holds vectors, not images: predict with it in Python.")
+        model, names = known.model, list(map(str, known.classes))
         answer = partial(known.match, false_accept_rate=rate, runners_up=options.runners_up)
     else:
         model, names = known, list(known.class_names)  # type: ignore[assignment]
@@ -91,7 +94,5 @@ def predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     if options.sheet:
         note = f"{len(sheet):,} of {len(paths):,} images, as the model sees them."
         title = "Each image, then its nearest examples" if isinstance(known, Gallery) else "Answers"
-        write_page(
-            options.sheet, f"Predictions from {source.name}", [note], [Pictures(title, sheet)]
-        )
+        write_page(options.sheet, f"{_SHEET_TITLE} {source.name}", [note], [Pictures(title, sheet)])
     return failures

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fewshot_jax import storage
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.reporting.tables import Table
 from fewshot_jax.terminal import printable
 
@@ -47,6 +48,18 @@ def _data_url(picture: bytes | np.ndarray) -> str:
         Image.fromarray(picture.squeeze()).save(buffer, "PNG")
         picture = buffer.getvalue()
     return "data:image/png;base64," + base64.b64encode(picture).decode()
+
+
+def require_free(path: Path, title: str) -> None:
+    """Refuse to write over anything but an earlier page whose title starts so."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise FewshotError(f"--sheet writes a web page: name it .html, not {path.name}.")
+    if path.exists():
+        with path.open("rb") as file:
+            if f"<title>{title}".encode() not in file.read(300):
+                raise FewshotError(
+                    f"{path} exists, and is no earlier sheet. Choose another --sheet."
+                )
 
 
 def write_page(path: Path, title: str, notes: Sequence[str], sections: Sequence[Section]) -> None:

@@ -39,7 +39,9 @@ def csv_writer() -> Writer:
 
     def write(path: str, answer: Prediction) -> None:
         numbers = [f"{answer.confidence:.6f}", str(answer.known).lower()]
-        rows.writerow([_inert(path), _inert(answer.label), *numbers, _inert(_runners_up(answer))])
+        rows.writerow(
+            [_inert(path), _inert(str(answer.label)), *numbers, _inert(_runners_up(answer))]
+        )
 
     return write
 
@@ -56,7 +58,7 @@ def table_writer(paths: Sequence[str], labels: Sequence[str]) -> Writer:
 
     def write(path: str, answer: Prediction) -> None:
         known = "yes" if answer.known else "no"
-        line(path, answer.label, f"{answer.confidence:.3f}", known, _runners_up(answer))
+        line(path, str(answer.label), f"{answer.confidence:.3f}", known, _runners_up(answer))
 
     line("path", "label", "confidence", "known", "runners-up")
     return write

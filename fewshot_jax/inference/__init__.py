@@ -1,0 +1,1 @@
+"""What users hold: saved models, galleries and estimators."""
