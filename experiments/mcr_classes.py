@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.lab import NOT_MEASURED, Lab, Outputs, Record, accuracy, values
+from experiments.lab import NOT_MEASURED, Lab, Outputs, Record, values
 from fewshot_jax import load_model, recipes
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation.open_set import calibration_error
 from fewshot_jax.evaluation.trials import proportion
-from fewshot_jax.reporting.tables import LOSS_NAMES, Table
+from fewshot_jax.reporting.tables import LOSS_NAMES, Table, percent
 from fewshot_jax.settings import Preprocessing
 
 CLASSES = (2, 10, 100, 1000)
@@ -63,7 +63,11 @@ def cells(runs: list[Record], loss: str) -> list[str]:
         for key in ("calibration_error", "members", "strangers")
     )
     known = (f"{100 * a:.0f} / {100 * b:.1f}" for a, b in zip(members, strangers, strict=True))
-    return [accuracy(runs, "test", loss, "accuracy"), f"{error:.3f}", *known]
+    # Seeds share their test drawings, so their agreement would say too little.
+    accuracy = {
+        key: values(runs, "test", loss, "accuracy", key).mean() for key in ("mean", "interval")
+    }
+    return [percent(accuracy), f"{error:.3f}", *known]
 
 
 def build(lab: Lab) -> Outputs:
@@ -80,7 +84,8 @@ def build(lab: Lab) -> Outputs:
     header = ["classes", "loss", "accuracy, %", "calibration error"]
     header += [f"known at {rate:.0%}" for rate in RATES]
     note = (
-        f"Means of 3 seeds, on the {20 - GIVEN} drawings of each class that the run was not given. "
+        f"Means of 3 seeds, on the {20 - GIVEN} drawings of each class that the run was not given; "
+        "± is over those drawings. "
         f"Known: percent of those / of the drawings of {STRANGERS} other characters."
     )
     return {"mcr-classes": Table("", header, rows, note)}

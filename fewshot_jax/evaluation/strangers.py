@@ -14,7 +14,7 @@ _RATES = np.geomspace(1e-3, 1, 61)
 # Real strangers pass somewhat more often than their stand-ins.
 _CAUTION = 0.6
 _SPLICES = 1000
-_MEMBERS_FOR_A_TAIL = 50
+_LOOK_ALIKES = 0.0015  # At a rate of 5%, it keeps 91% of members of 10 classes, and 77% of 100.
 _TIE = 0.999
 
 
@@ -117,9 +117,10 @@ def fit(
     skill = max(present * accuracy - 1, 0) / (present - 1)
     spared = 0.88 * np.minimum(20 * _RATES, 1) ** 0.3 * skill**2
     limits = np.maximum(limits, quantiles(to_centres, to_voids, spared) * (spared > 0.25))
-    if len(labels) >= _MEMBERS_FOR_A_TAIL:
-        # Room for the last few members (7% at a rate of 5%) would let in far more strangers.
-        limits = np.minimum(limits, quantiles(to_centres, to_voids, _RATES**0.025))
+    # Room for the strangest members lets in look-alikes, which grow likelier with more classes.
+    # A few held-out images understate how strange members get, so they earn some slack.
+    kept = _RATES / (_RATES + _LOOK_ALIKES * present**0.5)
+    limits = np.minimum(limits, quantiles(to_centres, to_voids, kept) * (1 + 3 / len(labels)))
     if present > 2:
         to_centres[np.arange(len(labels)), labels] = np.inf
         limits = np.minimum(limits, quantiles(to_centres, to_voids, _CAUTION * _RATES))
