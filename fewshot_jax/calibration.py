@@ -1,10 +1,12 @@
 """What a one-shot model's scores mean, as measured on classes that it never trained on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
+CLASSMATE_QUANTILES = (np.arange(50) + 0.5) / 50
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -31,6 +33,7 @@ class Calibration:
     # Two images of different classes score above `tail_scores[i]` with chance `tail_chances[i]`.
     tail_chances: list[float]
     tail_scores: list[float]
+    classmate_scores: list[float]  # at `CLASSMATE_QUANTILES`
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """For (..., classes) scores, the chance of each class. The rest of 1 is "unknown"."""
@@ -42,9 +45,16 @@ class Calibration:
         return np.interp(np.log(chances), np.log(self.tail_chances), self.tail_scores)
 
     def classmate(self, quantiles: np.ndarray) -> np.ndarray:
-        """Quantiles of the score of two images of one class: strangers' density times the odds."""
-        edges, masses = np.flip(self.tail_scores), np.flip(np.diff(self.tail_chances))
-        log_odds = self.slope * (edges[1:] + edges[:-1]) / 2 - self.unknown
+        """Quantiles of the score of two images of one class."""
+        return np.interp(quantiles, CLASSMATE_QUANTILES, self.classmate_scores)
+
+
+def from_header(stored: dict[str, Any]) -> Calibration:
+    """Format 1 lacks classmates' scores: their density is the strangers' times the odds."""
+    if "classmate_scores" not in stored:
+        edges, masses = np.flip(stored["tail_scores"]), np.flip(np.diff(stored["tail_chances"]))
+        log_odds = stored["slope"] * (edges[1:] + edges[:-1]) / 2 - stored["unknown"]
         shares = np.cumsum(masses * np.exp(log_odds.clip(-50, 50)))
-        # The odds overshoot among the highest scores, where strangers are too rare to fit them.
-        return np.interp(quantiles * min(shares[-1], 1), shares, edges[1:])
+        scores = np.interp(CLASSMATE_QUANTILES, shares, edges[1:])
+        stored = stored | {"classmate_scores": scores.tolist()}
+    return Calibration(**stored)

@@ -12,7 +12,7 @@ import numpy as np
 from flax import traverse_util
 
 from fewshot_jax import mcr, storage
-from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE, Calibration, log_softmax
+from fewshot_jax.calibration import DEFAULT_FALSE_ACCEPT_RATE, Calibration, from_header, log_softmax
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.dataset import Images
 from fewshot_jax.errors import FewshotError
@@ -244,7 +244,7 @@ def from_parts(header: dict[str, Any], arrays: storage.Arrays, path: Path | None
         arrays = tree.pop("neighbourhoods", None)
         return Classifier(**header, neighbourhoods=Neighbourhoods(**arrays) if arrays else None)
     calibration = header.pop("calibration")
-    return OneShotModel(**header, calibration=calibration and Calibration(**calibration))
+    return OneShotModel(**header, calibration=calibration and from_header(calibration))
 
 
 def load_oneshot_model(model: Model | str | os.PathLike[str] | None) -> OneShotModel:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fewshot_jax.calibration import Calibration, log_probabilities
+from fewshot_jax.calibration import CLASSMATE_QUANTILES, Calibration, log_probabilities
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
@@ -62,6 +62,7 @@ def calibrate(compare: Compare, embeddings: np.ndarray, data: Dataset) -> Calibr
         growth=growth,
         tail_chances=chances.tolist(),
         tail_scores=np.quantile(impostors, 1 - chances).tolist(),
+        classmate_scores=np.quantile(episodes[0][:, 0], CLASSMATE_QUANTILES).tolist(),
     )
 
 

@@ -13,11 +13,13 @@ import numpy as np
 from fewshot_jax.inference.probes import Probes
 
 GRID = (np.arange(200) + 0.5) / 200
-_PRIOR_WEIGHT, _UNSEEN_WEIGHT = 2.0, 1.2  # in classes
+_PRIOR_WEIGHT = 2.0  # in classes
 # The threshold must be safe, and the confidence only true on average: it counts those for less.
-_SHARE_IN_CONFIDENCE = 0.2
+_SHARE_IN_CONFIDENCE = 0.3
 # A tight class asks for a closer match, and so does a query that resembles a second class too.
 _TIGHTNESS, _RUNNER_UP = 0.5, 0.2
+# Among many classes of several examples, stand-ins pass this much more often than real strangers.
+_STAND_IN_EXCESS = 0.55
 _MIN_CLASSES_OF_ONE = 8
 _RATES = np.concatenate([np.geomspace(1e-6, 0.1, 101), np.linspace(0.11, 1, 90)])
 
@@ -128,19 +130,19 @@ def decide(
     statistic = Statistic(tightness, np.array(second))
     seen = statistic(strangers.rivals[:, 0], strangers.rival_scores).astype(np.float64)
     _, group, sizes = np.unique(strangers.classes, return_inverse=True, return_counts=True)
-    count, has_members = len(sizes), np.array(bool(len(members.own) or prior))
+    count, classmates = len(sizes), len(members.own)
+    has_members = np.array(bool(classmates or prior))
     if not prior and count < (2 if has_members else _MIN_CLASSES_OF_ONE):
         return statistic, Decision(
             np.full(len(_RATES), np.inf), np.zeros(2), np.array(10), has_members
         )
 
-    # Each probe that the prior imagines adds no evidence; a handful of real ones add little.
-    evidence = min(len(all_probes.own), 5 * max(count, 1)) + 10
-    if prior and len(members.own) < len(GRID):
+    evidence = min(len(all_probes.own), 5 * max(count, 1)) + 30
+    if prior and classmates < len(GRID):
         imagined = _imagined(all_probes, prior.members)
-        copies = np.arange(len(members.own)).repeat(len(GRID) // 4)
+        copies = np.arange(classmates).repeat(len(GRID) // 4)
         members = Probes(*map(np.concatenate, zip(members.where(copies), imagined, strict=True)))
-    elif not len(members.own):
+    elif not classmates:
         members = _imagined(all_probes, seen.mean() + (8 * GRID - 0.5) * seen.std())
     scores = np.column_stack([members.own, members.rival_scores])
     at_home = (members.own >= members.rival_scores[:, 0]) & (members.classes < enrolled)
@@ -150,16 +152,18 @@ def decide(
     # A class of few examples says little, and nearest neighbours tend to name each other.
     parts = [(seen, (1 + count / 30) / (sizes[group] + 2))]
     if count:
-        nearest = min(max(np.quantile(fits, 0.75), seen.mean() + 5 * seen.std()), 1)
+        weight, reach = (0.6 + 1.2 / count, 3) if classmates else (1.2, 5)
+        weight = 1.2 * (count + 2) / (count + 22) if prior else weight
+        nearest = min(max(np.quantile(fits, 0.75), seen.mean() + reach * seen.std()), 1)
         unseen = seen.mean() + (nearest - seen.mean()) * (1 - (1 - GRID) ** 0.85)
-        weight = _UNSEEN_WEIGHT * (count / (count + 20) if prior else 1)
         parts.append((unseen, np.full(len(GRID), weight / len(GRID))))
     if prior:
         parts.append((prior.strangers, np.full(len(GRID), _PRIOR_WEIGHT / len(GRID))))
     values, weights = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(-values)
     chances = (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum()
-    thresholds = np.interp(_RATES, chances, values[order])
+    excess = 1 + _STAND_IN_EXCESS * count / (count + 30) * (classmates >= count)
+    thresholds = np.interp(_RATES, chances / excess, values[order])
 
     weights[len(seen) :] *= _SHARE_IN_CONFIDENCE
     spread = max(float(np.concatenate([fits, values]).std()), 1e-6)
