@@ -78,6 +78,7 @@ def build(lab: Lab) -> Outputs:
             images, labels = flat(characters()[:classes, :GIVEN])
             np.savez(path, images=images, labels=labels)
         recipe = recipes.adapted(recipes.MCR["fast"], open_source(path))
+        recipe = recipe.but(samples=2 * classes) if lab.smoke else recipe
         measure = partial(on_other_drawings, classes)
         runs = lab.seeds(f"classes-{classes}", 3, recipe, str(path), measure)
         rows += [[f"{classes:,}", name, *cells(runs, loss)] for loss, name in LOSS_NAMES.items()]

@@ -203,7 +203,8 @@ def test_train_siamese_then_evaluate_and_fine_tune(fewshot, glyphs):
 
 
 def test_a_collapsed_run_says_so(fewshot):
-    np.savez("grey.npz", images=np.full((40, 8, 8), 99, np.uint8), labels=np.arange(40) % 10)
+    grey = np.random.default_rng(0).integers(99, 101, (40, 8, 8), np.uint8)
+    np.savez("grey.npz", images=grey, labels=np.arange(40) % 10)
     done = fewshot(
         "train-siamese --recipe koch --dataset grey.npz --size 8 --layers 2x3 --features 4 "
         "--steps 5 --no-report"
