@@ -15,6 +15,7 @@ from fewshot_jax.errors import FewshotError
 EXPERIMENTS = (
     "mnist_recipes",
     "fashion",
+    "mcr_classes",
     "mcr_paper",
     "mcr_samples",
     "mcr_width",

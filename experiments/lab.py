@@ -114,7 +114,7 @@ def values(records: Sequence[Record], *keys: str) -> np.ndarray:
 
 
 def _interval(numbers: np.ndarray) -> float:
-    return mean_and_interval(numbers)[1] if len(numbers) > 1 else 0.0
+    return mean_and_interval(numbers)[1] if np.ptp(numbers) else 0.0
 
 
 def accuracy(records: Sequence[Record], *keys: str, digits: int = 1) -> str:
@@ -124,7 +124,8 @@ def accuracy(records: Sequence[Record], *keys: str, digits: int = 1) -> str:
     each = 100 * values(records, *keys, "mean")
     if len(each) == 2:
         return f"{each.mean():.{digits}f} ({each[0]:.{digits}f}, {each[1]:.{digits}f})"
-    interval = _interval(each) if len(each) > 1 else 100 * values(records, *keys, "interval")[0]
+    # Seeds that agree exactly say only that the test set is too small to tell them apart.
+    interval = _interval(each) or 100 * values(records, *keys, "interval")[0]
     return f"{each.mean():.{digits}f} ± {interval:.{digits}f}"
 
 

@@ -25,7 +25,7 @@ def truncate(folder: Path) -> Record:
     scores = [0, *(float(losses.hscore(f[:, :k], g[:, :k], center=True)) for k in KEPT)]
     found = {}
     for k in KEPT:
-        answers = mcr.posterior(test_f[:, :k], mcr.best_g(f[:, :k], labels)).argmax(1)
+        answers = mcr.posterior(test_f[:, :k], mcr.best_g(f[:, :k], labels, shrinkage=0)).argmax(1)
         found[f"accuracy {k}"] = {"mean": float(np.mean(answers == test.labels))}
         found[f"gain {k}"] = {"mean": 2 * (scores[k] - scores[k - 1]) / 100}  # Plots scale by 100.
     return found

@@ -16,7 +16,12 @@ from fewshot_jax.settings import RunOptions, flag
 
 _LOCK = ".lock"
 _RUNS = Path("runs")
-_NOT_FLAGS = {"command": "the command", "labels": "the checksum of the training labels"}
+_NOT_FLAGS = {
+    "command": "the command",
+    "labels": "the checksum of the training labels",
+    "pixels": "the checksum of the training pixels",
+    "pixel_sample": "the checksum of a sample of the training pixels",
+}
 
 
 class Run:
@@ -70,7 +75,7 @@ def _summary_writer() -> Any:
     return SummaryWriter
 
 
-def _default_folder(name: str, resume: bool) -> Path:
+def default_folder(name: str, resume: bool) -> Path:
     """runs/NAME-1, -2, …: a new one, or the latest to resume."""
     earlier = (path.parent.name for path in _RUNS.glob(f"{name}-*/config.json"))
     suffixes = (folder.removeprefix(f"{name}-") for folder in earlier)
@@ -110,7 +115,7 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
         _summary_writer()
     top = options.out or _RUNS
     made = [path for path in (top, *top.parents) if not path.exists()]
-    folder = options.out or _default_folder(config["command"], options.resume)
+    folder = options.out or default_folder(config["command"], options.resume)
     if folder.is_file():
         raise FewshotError(f"--out {folder} is a file; a run needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)

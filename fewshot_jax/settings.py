@@ -352,7 +352,7 @@ class Answers(Settings):
     format: Literal["table", "json", "csv"] = "table"
     """json is one object a line."""
     false_accept_rate: float | None = bounded(None, 1e-6, 0.99)
-    """For a gallery: how often an unenrolled image may be called known; 0.05 by default."""
+    """How often an image of no class may be called known; 0.05 by default."""
     runners_up: int = bounded(2, 0)
     """How many other classes to list."""
     sheet: Path | None = None

@@ -21,7 +21,7 @@ def format_1_recipe(recipe: MCRRecipe, source: Source, options: RunOptions) -> M
     # Opening the run says what is wrong with a folder that cannot be read.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if devices.is_primary():
-            folder = options.out or runs._default_folder("train-mcr", True)
+            folder = options.out or runs.default_folder("train-mcr", True)
             config = json.loads((folder / "config.json").read_bytes())
             if config["format_version"] == 1:
                 widths[:] = [config[name] for name in _CHANGED_DEFAULTS]
