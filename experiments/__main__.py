@@ -1,4 +1,4 @@
-"""Run the experiments that have no stored result, then write the docs' tables and figures."""
+"""Run what is missing or stale, then write the docs' tables and figures."""
 
 import importlib
 import sys
@@ -8,39 +8,39 @@ from typing import Literal
 
 import tyro
 
-from fewshot_jax import terminal
+from fewshot_jax._runtime import terminal
 from fewshot_jax.cli import process
 from fewshot_jax.errors import FewshotError
 
 EXPERIMENTS = (
-    "mnist_recipes",
-    "fashion",
-    "mcr_classes",
-    "mcr_paper",
-    "mcr_samples",
-    "mcr_width",
-    "mcr_tsne",
-    "mcr_spectrum",
-    "few_rows",
-    "omniglot_recipes",
-    "omniglot_losses",
-    "shipped",
+    "mcr.mnist",
+    "mcr.fashion",
+    "mcr.classes",
+    "mcr.paper",
+    "mcr.samples",
+    "mcr.width",
+    "mcr.tsne",
+    "mcr.spectrum",
+    "mcr.few_rows",
+    "oneshot.omniglot",
+    "oneshot.losses",
+    "oneshot.shipped",
     "headline",
-    "baselines",
-    "koch_start",
-    "koch_replication",
-    "koch_heads",
-    "koch_layerwise",
-    "koch_sizes",
+    "oneshot.baselines",
+    "koch.start",
+    "koch.replication",
+    "koch.heads",
+    "koch.layerwise",
+    "koch.sizes",
 )
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Run the experiments that have no stored result, then write the docs' tables and figures."""
+    """Run what is missing or stale, then write the docs' tables and figures."""
 
     only: str = "*"
-    """Run only the missing results whose names match this pattern; "" runs none."""
+    """Check and run only the results whose names match this pattern; "" runs none."""
     scale: Literal["small", "full"] = "small"
     """Of the `koch` experiments. `full` is the exact recipe, and wants a GPU."""
     smoke: bool = False

@@ -7,8 +7,8 @@ import numpy as np
 
 from experiments.lab import Record
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.inference import gallery_trials
-from fewshot_jax.inference.rule import Encoder, Rule
+from fewshot_jax.inference.galleries import measuring
+from fewshot_jax.inference.galleries.rule import Encoder, Rule
 from fewshot_jax.reporting.tables import Table
 
 RATES = (0.05, 0.01)
@@ -24,15 +24,15 @@ class Pool(NamedTuple):
     encoder: Encoder
     asked: np.ndarray | None = None
 
-    def draw(self, enrolled: int, shots: int, count: int) -> list[gallery_trials.Trial]:
+    def draw(self, enrolled: int, shots: int, count: int) -> list[measuring.Trial]:
         groups = [group for group in self.groups if len(group) > enrolled + 3]
-        return list(gallery_trials.draw(self.data, groups, enrolled, shots, count, 0, self.asked))
+        return list(measuring.draw(self.data, groups, enrolled, shots, count, 0, self.asked))
 
 
 def unknowns(pool: Pool, enrolled: int, shots: int, most: int = 200) -> Record:
     count = int(np.clip(3000 / (enrolled * shots**0.2), min(5, most), most))
     trials = iter(pool.draw(enrolled, shots, count))
-    five, one = gallery_trials.measure(pool.embeddings, pool.encoder, trials, RATES)
+    five, one = measuring.measure(pool.embeddings, pool.encoder, trials, RATES)
     del five["roc"]
     return five | {"strict": [one["true_accept_rate"], one["false_accept_rate"]], "count": count}
 

@@ -1,7 +1,8 @@
 """The README's table: the main figures of the other experiments, beside the published ones."""
 
-from experiments import mnist_recipes, omniglot_recipes
 from experiments.lab import Lab, Outputs, accuracy
+from experiments.mcr import mnist
+from experiments.oneshot import omniglot
 from fewshot_jax.reporting.tables import Table
 
 OMNIGLOT = {
@@ -12,12 +13,12 @@ OMNIGLOT = {
 
 
 def build(lab: Lab) -> Outputs:
-    digits, characters = mnist_recipes.runs(lab), omniglot_recipes.runs(lab)
-    mnist = [
+    digits, characters = mnist.runs(lab), omniglot.runs(lab)
+    cells = [
         accuracy(digits[name], "models", "hscore", "accuracy", digits=2)
         for name in ("fast", "best")
     ]
-    rows = [["MNIST, H-score", *mnist, "the reference script 99.25, SimpleNet 99.72"]]
+    rows = [["MNIST, H-score", *cells, "the reference script 99.25, SimpleNet 99.72"]]
     for title, (key, published) in OMNIGLOT.items():
         rows.append(
             [title, *(accuracy(characters[name], key) for name in ("`fast`", "`best`")), published]

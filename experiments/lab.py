@@ -7,20 +7,19 @@ import platform
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
 
-from fewshot_jax import storage
-from fewshot_jax.data.sources import open_source
+from experiments import dependence
+from fewshot_jax._runtime import backend, storage, terminal
 from fewshot_jax.evaluation.trials import mean_and_interval
-from fewshot_jax.jobs.classify import train_mcr
-from fewshot_jax.jobs.siamese import train_siamese
+from fewshot_jax.recipes.settings import MCRRecipe, Recipe
 from fewshot_jax.reporting.plots import Line
 from fewshot_jax.reporting.tables import Table
-from fewshot_jax.settings import MCRRecipe, Recipe, RunOptions
 
 Item = TypeVar("Item")
 Record = dict[str, Any]
@@ -30,7 +29,7 @@ NOT_MEASURED = "not measured"
 
 
 def hardware() -> str:
-    if jax.default_backend() != "cpu":
+    if not backend.is_cpu():
         return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
     info = Path("/proc/cpuinfo")
     if not info.exists():
@@ -41,10 +40,10 @@ def hardware() -> str:
 
 
 def _toy(recipe: Any) -> Any:
-    recipe = recipe.but(steps=4, layers=("4x5s2p",), hidden=0, layerwise=())
+    recipe = recipe.updated(steps=4, layers=("4x5s2p",), hidden=0, layerwise=())
     if isinstance(recipe, MCRRecipe):
-        return recipe.but(samples=min(recipe.samples or 500, 500))
-    return recipe.but(features=16, views=1, validate_every=2, composites=0)
+        return recipe.updated(samples=min(recipe.samples or 500, 500))
+    return recipe.updated(features=16, views=1, validate_every=2, composites=0)
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,33 @@ class Lab:
         """All of them, or two in a smoke run."""
         return items[:2] if self.smoke else items
 
-    def stored(self, name: str, settings: Any, compute: Callable[[], Record]) -> Record | None:
-        """The result kept for these settings. A missing one is computed, if `only` selects it."""
-        path, settings = self.results / f"{name}.json", json.loads(json.dumps(settings))
-        if path.exists() and (record := json.loads(path.read_text()))["settings"] == settings:
-            return record
+    def stored(
+        self,
+        name: str,
+        settings: Any,
+        compute: Callable[[], Record],
+        code: Callable[[], Any],
+        defaults: dict[str, Any] | None = None,
+    ) -> Record | None:
+        """The result for these settings. If `only` selects it, one that is missing or that other
+        `code` made is computed. A setting that the stored result predates counts as its default."""
+        path, (settings, defaults) = (
+            self.results / f"{name}.json",
+            json.loads(json.dumps([settings, defaults])),
+        )
+        record = json.loads(path.read_text()) if path.exists() else None
+        if record and defaults:
+            earlier = defaults | record["settings"]
+            record["settings"] = {key: earlier.get(key) for key in settings}
+        record = record if record and record["settings"] == settings else None
         if not fnmatch.fnmatch(name, self.only):
-            return None
-        record = {"settings": settings, "hardware": hardware(), **compute()}
+            return record
+        made_by = None if self.smoke else code()
+        if record and dependence.same(record.get("code"), made_by):
+            return record
+        if record:
+            terminal.note(f"{name}: the code has changed since this result was stored.")
+        record = {"settings": settings, "code": made_by, "hardware": hardware(), **compute()}
         text = json.dumps(
             json.loads(json.dumps(record), parse_float=lambda x: float(f"{float(x):.5g}"))
             | {"settings": settings}
@@ -88,22 +106,23 @@ class Lab:
         settings = {"dataset": Path(dataset).name, **recipe.flat()}
 
         def compute() -> Record:
-            tag = storage.digest(settings, {})[:8]
+            code = None if self.smoke else np.round(dependence.behaviour(recipe), 2).tolist()
+            tag = storage.digest([settings, code], {})[:8]
             folder = Path("runs", "smoke" if self.smoke else "experiments", f"{name}-{tag}")
-            train: Any = train_mcr if isinstance(recipe, MCRRecipe) else train_siamese
-            results = train(recipe, open_source(dataset), RunOptions(folder, True, report=False))
+            results = dependence.train(recipe, dataset, folder)
             # Times are left to the benchmark, which has the machine to itself.
             for model in results.get("models", {}).values():
                 del model["seconds"]
             kept = {key: results[key] for key in ("models", "splits") if key in results}
             return kept | measure(folder)
 
-        return self.stored(name, settings, compute)
+        code = partial(dependence.behaviour, recipe)
+        return self.stored(name, settings, compute, code, dependence.defaults(recipe))
 
     def seeds(self, name: str, count: int, recipe: Recipe, *rest: Any) -> list[Record]:
         """`run` for seeds 0, 1, …"""
         seeds = range(1 if self.smoke else count)
-        found = (self.run(f"{name}-seed{seed}", recipe.but(seed=seed), *rest) for seed in seeds)
+        found = (self.run(f"{name}-seed{seed}", recipe.updated(seed=seed), *rest) for seed in seeds)
         return [record for record in found if record]
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from experiments.lab import Outputs
-from fewshot_jax import storage
+from fewshot_jax._runtime import storage
 
 ROOT = Path(__file__).parent.parent
 

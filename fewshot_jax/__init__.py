@@ -1,31 +1,41 @@
 """Learning from few examples in JAX: maximal correlation regression and one-shot recognition."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fewshot_jax._runtime import lazy
 
 if TYPE_CHECKING:
     from fewshot_jax import losses, mcr, optim
     from fewshot_jax.errors import FewshotError
-    from fewshot_jax.estimator import MCRClassifier
-    from fewshot_jax.inference.gallery import Gallery
-    from fewshot_jax.model import load_model
+    from fewshot_jax.evaluation.embeddings import evaluate
+    from fewshot_jax.inference.estimator import MCRClassifier
+    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.inference.loading import load_model
+    from fewshot_jax.training.api import train
 
-__all__ = ["FewshotError", "Gallery", "MCRClassifier", "load_model", "losses", "mcr", "optim"]
-
-# Loaded on first use, so that the losses and `--help` do not pay for Flax or scikit-learn.
-_HOMES = {
-    "FewshotError": "errors",
-    "Gallery": "inference.gallery",
-    "MCRClassifier": "estimator",
-    "load_model": "model",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+__all__ = [
+    "FewshotError",
+    "Gallery",
+    "MCRClassifier",
+    "evaluate",
+    "load_model",
+    "losses",
+    "mcr",
+    "optim",
+    "train",
+]
+__getattr__ = lazy.names(
+    __name__,
+    {
+        "FewshotError": "errors",
+        "Gallery": "inference.galleries.gallery",
+        "MCRClassifier": "inference.estimator",
+        "evaluate": "evaluation.embeddings",
+        "load_model": "inference.loading",
+        "train": "training.api",
+        **{name: name for name in ("losses", "mcr", "optim")},
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import optim, recipes
-from fewshot_jax.training.muon import orthogonalize
-from fewshot_jax.training.optimizers import build_optimizer
+from fewshot_jax.optim.orthogonal import orthogonalize
+from fewshot_jax.recipes.optimizer import build_optimizer
 
 
 def descend(optimizer, params, steps):
@@ -53,7 +53,7 @@ def test_the_koch_recipe_penalises_each_kind_of_layer():
         "encoder": {"conv1": {"kernel": one}, "output": {"kernel": one}},
         "head": {"scale": one},
     }
-    settings = recipes.SIAMESE["koch"].optimization.but(learning_rate=0.5)
+    settings = recipes.SIAMESE["koch"].optimization.updated(learning_rate=0.5)
     found = jax.tree.leaves(descend(build_optimizer(settings, 3), params, 3))
     assert_allclose(
         np.ravel(found), [by_hand(0.5, 0.9, p, 5000, 3) for p in (2e-4, 1e-3, 0)], rtol=1e-5

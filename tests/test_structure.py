@@ -25,3 +25,13 @@ def test_imports_point_down_the_documented_layers_without_a_cycle():
     assert needs.keys() == depth.keys()
     assert not [(a, b) for a in needs for b in needs[a] if depth[b] < depth[a]]
     graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_one_file_asks_for_the_backend_and_no_recipe_reaches_the_core():
+    texts = {
+        str(path.relative_to(ROOT / "fewshot_jax")): path.read_text()
+        for path in (ROOT / "fewshot_jax").rglob("*.py")
+    }
+    assert [name for name in texts if "default_backend" in texts[name]] == ["_runtime/backend.py"]
+    core = (name for name in texts if not name.startswith(("cli/", "recipes/")))
+    assert not [name for name in core if re.search(r"\brecipe[.,:)]", texts[name])]

@@ -16,7 +16,7 @@ from experiments.bench.cases import Case, cases
 from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
-from fewshot_jax import storage, terminal
+from fewshot_jax._runtime import storage, terminal
 from fewshot_jax.cli.process import split_the_cpu
 from fewshot_jax.reporting.tables import Table
 

@@ -76,7 +76,7 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     yield against_torch("inference", "embed 10,000 images", work="embed", count=10_000)._replace(
         rounds=_ROUNDS
     )
-    yield against_torch("inference", "10,000 20-way trials", work="play")
+    yield against_torch("inference", "10,000 20-way trials", work="episodes")
 
     for name, same in _LOSSES.items():
         for rows, width in ((128, 128), (4096, 512), (128, 4096)):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fewshot_jax.settings import Preprocessing
+from fewshot_jax.data.settings import Preprocessing
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow_datasets as tfds
 
-from fewshot_jax.data.builders import FewshotMnist
+from fewshot_jax.data.tfds.builders import FewshotMnist
 
 
 class FewshotNoise(FewshotMnist):

@@ -1,6 +1,5 @@
 """This library's side of the benchmark, through the functions that its commands call."""
 
-import functools
 import itertools
 from dataclasses import replace
 from typing import Any
@@ -11,12 +10,12 @@ import numpy as np
 from experiments.bench import worker
 from fewshot_jax import load_model, losses
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.evaluation import trials
-from fewshot_jax.settings import MCRRecipe
-from fewshot_jax.training import devices, objectives
+from fewshot_jax.evaluation.embeddings import evaluate
+from fewshot_jax.recipes import tasks
+from fewshot_jax.recipes.settings import MCRRecipe
+from fewshot_jax.training import devices
 from fewshot_jax.training.feed import feed
-from fewshot_jax.training.loop import steps_a_dispatch
-from fewshot_jax.training.step import Task, build_step, init_state
+from fewshot_jax.training.task import Task
 
 
 def _data(side: int, count: int, classes: int) -> Dataset:
@@ -24,8 +23,8 @@ def _data(side: int, count: int, classes: int) -> Dataset:
 
 
 def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
-    length, take_steps = steps_a_dispatch(task.recipe), build_step(task)
-    state = devices.replicate(jax.jit(functools.partial(init_state, task))(0))
+    length, (state, take_steps) = task.steps_a_dispatch, task.compiled()
+    state = devices.replicate(state)
     inputs = feed(task, [range(i * length, (i + 1) * length) for i in range(10_000)], length)
 
     def work() -> None:
@@ -40,13 +39,9 @@ def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
 def step(name: str, **changes: Any) -> dict[str, Any]:
     recipe = worker.recipe(name, **changes)
     if isinstance(recipe, MCRRecipe):
-        task = objectives.classifier_task(
-            recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10)
-        )
+        task = tasks.classifier_task(recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10))
     else:
-        task = objectives.siamese_task(
-            recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES)
-        )
+        task = tasks.siamese_task(recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES))
     return _time_steps(task, 1 if name == "koch" else 2)
 
 
@@ -55,9 +50,9 @@ def stream(count: int, streamed: bool) -> dict[str, Any]:
     from fewshot_jax.data.sources import open_source
     from fewshot_jax.recipes import MCR
 
-    recipe = MCR["fast"].but(framing="pixels")
+    recipe = MCR["fast"].updated(framing="pixels")
     data = open_source(f"tfds:fewshot_noise/n{count}").load("train", recipe.preprocessing, streamed)
-    return _time_steps(objectives.classifier_task(recipe, "hscore", data), 5)
+    return _time_steps(tasks.classifier_task(recipe, "hscore", data), 5)
 
 
 def embed(count: int) -> dict[str, Any]:
@@ -66,19 +61,19 @@ def embed(count: int) -> dict[str, Any]:
     return worker.timed(lambda: model.embed_prepared(images))
 
 
-def play() -> dict[str, Any]:
+def episodes() -> dict[str, Any]:
     model = replace(load_model(), views=1)
     data = _data(model.preprocessing.size, worker.TRIAL_IMAGES, worker.CLASSES)
 
     def work() -> Any:
-        episodes = trials.draw(data, "unstructured", 20, 1, 10_000, 0)
-        return trials.play(model.compare, model.embed_prepared(data.images), episodes).summary
+        embeddings = model.embed_prepared(data.images)
+        return evaluate(embeddings, data.labels, episodes=500, compare=model.compare).summary
 
     return worker.timed(work)
 
 
 def official(model: str) -> dict[str, Any]:
-    from experiments import measures
+    from experiments.oneshot import measures
 
     return {"value": measures.official(load_model(model))["mean"]}
 
@@ -103,4 +98,4 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve({work.__name__: work for work in (step, stream, embed, play, official, loss)})
+    worker.serve({work.__name__: work for work in (step, stream, embed, episodes, official, loss)})

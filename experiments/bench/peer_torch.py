@@ -87,7 +87,7 @@ def embed(count: int) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def play() -> dict[str, Any]:
+def episodes() -> dict[str, Any]:
     """As the replication does: both images of each of a trial's 20 pairs are embedded."""
     network, side = _shipped_network()
     images, sample = torch.tensor(worker.pixels(worker.TRIAL_IMAGES, side)), 50
@@ -131,7 +131,8 @@ def predict(folder: str) -> dict[str, Any]:
     """Name a folder's images, with our preprocessing behind a `DataLoader`. Timed from outside."""
     from pathlib import Path
 
-    from fewshot_jax.data.images import image_files, prepare
+    from fewshot_jax.data.images import prepare
+    from fewshot_jax.data.images.folders import image_files
 
     recipe, files = worker.recipe("best"), list(image_files(Path(folder)))
     network = _shipped_network()[0]
@@ -154,4 +155,4 @@ def predict(folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve({"step": step, "embed": embed, "play": play, "loss": loss, "predict": predict})
+    worker.serve({"step": step, "embed": embed, "play": episodes, "loss": loss, "predict": predict})

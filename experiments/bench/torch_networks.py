@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fewshot_jax.settings import Architecture, Augmentation
+from fewshot_jax.data.settings import Augmentation
+from fewshot_jax.models.settings import Architecture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True

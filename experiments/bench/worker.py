@@ -17,7 +17,7 @@ _SECONDS, _WARM_UP, _MIN_SAMPLES = 2.0, 3, 3
 
 def recipe(name: str, **changes: Any) -> Any:
     named = {"paper": recipes.MCR["paper"], "MCR best": recipes.MCR["best"], **recipes.SIAMESE}
-    return named[name].but(**changes)
+    return named[name].updated(**changes)
 
 
 def pixels(count: int, side: int) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import argparse
 import difflib
+import importlib
 import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
 
-from fewshot_jax import terminal
+from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
 
 COMMANDS = {
@@ -53,10 +54,10 @@ def _command(arguments: Sequence[str]) -> str:
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status. Problems that a user can mend are printed."""
     command = _command(arguments)
-    from fewshot_jax.cli import commands
+    module = importlib.import_module(f"{__name__}.commands.{command.replace('-', '_')}")
 
     try:
-        return commands.HANDLERS[command](list(arguments[1:])) or 0
+        return module.run(list(arguments[1:])) or 0
     except FewshotError as error:
         terminal.note(f"Error: {error}")
     except BrokenPipeError:  # As with `| head`.

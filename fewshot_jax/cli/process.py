@@ -8,12 +8,13 @@ import os
 import platform
 import sys
 import warnings
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import platformdirs
 
+from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.settings import Cluster
 
 # mallopt's M_MMAP_MAX, M_TRIM_THRESHOLD, M_ARENA_MAX and M_MXFAST. Without the last, small blocks
 # left between freed temporaries keep them from being joined and used again.
@@ -66,6 +67,30 @@ def configure() -> None:
     sys.unraisablehook = _unless_a_late_write
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class Cluster(Settings):
+    """Training across hosts. Nothing is contacted unless one of these is given."""
+
+    distributed: bool = False
+    """Find the other hosts from the environment of Slurm, Open MPI or a TPU pod."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, where no such environment names it."""
+    processes: int | None = bounded(None, 1)
+    """Number of processes, with --coordinator."""
+    process_id: int | None = bounded(None, 0)
+    """This one's number, from 0, with --coordinator."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (
+            len({value is None for value in (self.coordinator, self.processes, self.process_id)})
+            > 1
+        ):
+            raise FewshotError("--coordinator, --processes and --process-id go together.")
+        if self.processes and (self.process_id or 0) >= self.processes:
+            raise FewshotError(f"--process-id must be below --processes {self.processes}.")
 
 
 def join(cluster: Cluster) -> None:

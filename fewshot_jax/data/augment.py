@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fewshot_jax import noise
-from fewshot_jax.settings import Augmentation
+from fewshot_jax.data import noise
+from fewshot_jax.data.settings import Augmentation
 
 _ELASTIC_GRID = 4
 

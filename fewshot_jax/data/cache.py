@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fewshot_jax import storage
+from fewshot_jax._runtime import storage
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.settings import Preprocessing
 
 # Raise this when preprocessing changes.
 _REVISION = 1

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot_jax import terminal
-from fewshot_jax.data import decoding, images
+from fewshot_jax._runtime import terminal
+from fewshot_jax.data import images
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.images import decoding
 
 _LARGE_JPEG = 128 * 128
 _MAX_NAMED = 10

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fewshot_jax.data import images
-from fewshot_jax.data.folders import split_named
+from fewshot_jax.data.images.folders import split_named
 from fewshot_jax.errors import FewshotError
 
 _PAIRS = (("images", "labels"), ("x", "y"))

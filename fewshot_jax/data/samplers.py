@@ -66,6 +66,31 @@ def epochs(data: Dataset, batch_size: int, seed: int) -> Sampler:
     return sample
 
 
+def described(choose: Callable[[int], Any], count: int, batch_size: int, seed: int) -> Sampler:
+    """From a function that gives a step's row numbers, or already its whole `Batch`."""
+
+    def sample(step: int) -> Batch:
+        if isinstance(rows := choose(step), Batch):
+            return rows
+        rows = np.asarray(rows)
+        if (
+            rows.shape != (batch_size,)
+            or rows.dtype.kind not in "iu"
+            or not 0 <= rows.min() <= rows.max() < count
+        ):
+            raise FewshotError(f"`sampler` must give {batch_size} row numbers below {count}.")
+        seeds = _seeds(np.random.default_rng([seed, 2, step]), batch_size)
+        return Batch(rows, 0 * rows, np.ones_like(rows), seeds, 0 * rows)
+
+    return sample
+
+
+def full_batches(count: int, batch_size: int, seed: int) -> Sampler:
+    """Epochs whose last batch is filled from their first, for a loss that takes no weights."""
+    items = _shuffled(count, batch_size, seed)
+    return described(lambda step: items(step)[0], count, batch_size, seed)
+
+
 def classes(
     data: Dataset, batch_size: int, examples: int, orientations: int, alphabets: int, seed: int
 ) -> Sampler:

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fewshot_jax.data import copies, folders, images, ink, levels, npz
-from fewshot_jax.data.archives import OMNIGLOT
+from fewshot_jax.data import copies, images, npz
 from fewshot_jax.data.cache import cached
 from fewshot_jax.data.dataset import Dataset, LazyImages
+from fewshot_jax.data.images import folders, ink, levels
+from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.data.tfds.archives import OMNIGLOT
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.settings import Preprocessing
 
 Kind = Literal["ink", "photo"]
 Fetch = Callable[[str, np.ndarray], Any]
@@ -81,7 +82,7 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
 
 def _mnist(split: str, preprocessing: Preprocessing) -> Dataset:
     def build() -> Dataset:
-        from fewshot_jax.data.tfds_source import Records
+        from fewshot_jax.data.tfds.records import Records
 
         pixels, labels = zip(*Records("fewshot_mnist").scan(split, "image", "label"), strict=True)
         prepared = images.prepare(np.stack(pixels), preprocessing)
@@ -94,7 +95,7 @@ def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Data
     config = background if split == "train" else split
 
     def build() -> Dataset:
-        from fewshot_jax.data.tfds_source import Records
+        from fewshot_jax.data.tfds.records import Records
 
         pixels, names, drawers = [], [], []
         records = Records(f"fewshot_omniglot/{config}")
@@ -206,7 +207,7 @@ def _folder(folder: Path) -> Source:
 
 
 def _tfds(name: str) -> Source:
-    from fewshot_jax.data.tfds_source import Records
+    from fewshot_jax.data.tfds.records import Records
 
     records = Records(name.removeprefix("tfds:"))
     names = getattr(dict(records.features).get("label"), "names", None)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.settings import Preprocessing
 
 EVAL10 = (
     *("Atlantean", "Ge_ez", "Glagolitic", "Gurmukhi", "Kannada", "Malayalam", "Manipuri"),

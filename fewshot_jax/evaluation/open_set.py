@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fewshot_jax.calibration import CLASSMATE_QUANTILES, Calibration, log_probabilities
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
+from fewshot_jax.evaluation.calibration import CLASSMATE_QUANTILES, Calibration, log_probabilities
 from fewshot_jax.evaluation.trials import Compare, Protocol
 
 _GALLERY_SIZES = (1, 2, 5, 10, 20, 50, 100)
@@ -46,7 +46,7 @@ def calibrate(compare: Compare, embeddings: np.ndarray, data: Dataset) -> Calibr
     sizes = [size for size in _GALLERY_SIZES if 2 * size <= len(data.class_names)]
     episodes = [_scores(compare, embeddings, data, "unstructured", n, 3000, 1) for n in sizes]
 
-    def surprise(params: np.ndarray) -> float:
+    def cross_entropy(params: np.ndarray) -> float:
         total = 0.0
         for size, scores in zip(sizes, episodes, strict=True):
             queries = np.arange(2 * size)
@@ -55,7 +55,7 @@ def calibrate(compare: Compare, embeddings: np.ndarray, data: Dataset) -> Calibr
         # The penalty matters only where few classes separate perfectly or give a single size.
         return total + 1e-3 * np.sum((params - [2, 4, 1]) ** 2)
 
-    slope, unknown, growth = minimize(surprise, np.array([2.0, 4.0, 1.0]), method="L-BFGS-B").x
+    slope, unknown, growth = minimize(cross_entropy, np.array([2.0, 4.0, 1.0]), method="L-BFGS-B").x
     return Calibration(
         slope=slope / spread,
         unknown=unknown + slope * centre / spread,

@@ -7,8 +7,8 @@ import numpy as np
 from fewshot_jax import mcr
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.samplers import distinct
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.settings import Preprocessing
 
 _RATES = np.geomspace(1e-3, 1, 61)
 # Real strangers pass somewhat more often than their stand-ins.

@@ -14,7 +14,6 @@ Protocol = Literal["within-alphabet", "unstructured"]
 # (episodes, n, width) and (episodes, m, width) → (episodes, n, m); higher is more alike.
 Compare = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _CHUNK_ELEMENTS = 1 << 21
-_MIN_EPISODES = 30
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def draw(
 ) -> Episodes:
     """At least `trials` trials, as episodes that share a support set among `ways` queries."""
     rng = np.random.default_rng([seed, ways, shots])
-    count = max(-(-trials // ways), _MIN_EPISODES)
+    count = max(-(-trials // ways), 2)
     shortest = data.counts.argmin()
     purpose = f"{shots} support and one query"
     _require(
@@ -157,8 +156,19 @@ class Outcome(NamedTuple):
     def summary(self) -> dict[str, float]:
         return accuracy(*self)._asdict()
 
+    @property
+    def accuracy(self) -> float:
+        return self.summary["mean"]
 
-def play(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> Outcome:
+    @property
+    def interval(self) -> float:
+        return self.summary["interval"]
+
+    def __repr__(self) -> str:
+        return "<accuracy {mean:.4f} ± {interval:.4f}, {trials:,} trials>".format(**self.summary)
+
+
+def outcome(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> Outcome:
     return Outcome(episodes, score(compare, embeddings, episodes))
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.fusion import fence
+from fewshot_jax._runtime.checks import explained
+from fewshot_jax._runtime.fusion import fence
 
 AxisName = Hashable | None
 
@@ -26,32 +28,41 @@ def floats(name: str, x: ArrayLike) -> Array:
 
 def matrix(name: str, x: ArrayLike) -> Array:
     x = floats(name, x)
-    if x.ndim != 2 or 0 in x.shape:
-        raise ValueError(f"`{name}` must have shape (rows, width), but has shape {x.shape}")
+    with explained(
+        lambda: f"`{name}` must have shape (rows, width), but has shape {x.shape}", ValueError
+    ):
+        chex.assert_rank(x, 2)
+        chex.assert_equal(0 in x.shape, False)
     return x
 
 
-def require(holds: bool, need: str, **arrays: Array) -> None:
-    if not holds:
+def needing(need: str, **arrays: Array) -> Any:
+    """A block of Chex assertions about these arrays, whose failure names them."""
+
+    def message() -> str:
         shapes = " and ".join(f"`{name}` has shape {x.shape}" for name, x in arrays.items())
-        raise ValueError(f"{shapes}, but they must have {need}")
+        return f"{shapes}, but they must have {need}"
+
+    return explained(message, ValueError)
 
 
 def same_shape(**arrays: ArrayLike) -> list[Array]:
     checked = {name: matrix(name, x) for name, x in arrays.items()}
-    require(len({x.shape for x in checked.values()}) == 1, "the same shape", **checked)
+    with needing("the same shape", **checked):
+        chex.assert_equal_shape(list(checked.values()))
     return list(checked.values())
 
 
 def same_width(**arrays: ArrayLike) -> list[Array]:
     checked = {name: matrix(name, x) for name, x in arrays.items()}
-    require(len({x.shape[1] for x in checked.values()}) == 1, "the same width", **checked)
+    with needing("the same width", **checked):
+        chex.assert_equal_shape_suffix(list(checked.values()), 1)
     return list(checked.values())
 
 
 def per_row(name: str, values: Array, rows_name: str, rows: Array) -> Array:
-    need = f"one entry of `{name}` a row"
-    require(values.shape == rows.shape[:1], need, **{name: values, rows_name: rows})
+    with needing(f"one entry of `{name}` a row", **{name: values, rows_name: rows}):
+        chex.assert_shape(values, rows.shape[:1])
     return values
 
 

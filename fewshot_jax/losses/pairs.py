@@ -1,5 +1,6 @@
 """Losses on pairs: given ones, or all that a labelled batch holds."""
 
+import chex
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -17,7 +18,8 @@ def siamese_loss(logits: ArrayLike, same: ArrayLike, *, axis_name: AxisName = No
     0.6931
     """
     logits, given = _arrays.floats("logits", logits), _arrays.floats("same", same)
-    _arrays.require(logits.shape == given.shape, "the same shape", logits=logits, same=given)
+    with _arrays.needing("the same shape", logits=logits, same=given):
+        chex.assert_equal_shape([logits, given])
     each = optax.losses.sigmoid_binary_cross_entropy(logits, _values.sameness(same))
     return _arrays.batch_mean(each, axis_name)
 
@@ -61,9 +63,9 @@ def all_pairs_siamese_loss(
     0.6931
     """
     logits, labels = _values.labelled_batch(logits, labels, axis_name, "logits")
-    square = logits.shape[1] == len(labels)
     need = "shapes (n, n) and (n,)" + ("" if axis_name is None else " over all devices")
-    _arrays.require(square, need, logits=logits, labels=labels)
+    with _arrays.needing(need, logits=logits, labels=labels):
+        chex.assert_shape(logits, (len(labels), len(labels)))
     each = optax.losses.sigmoid_binary_cross_entropy(logits, labels[:, None] == labels)
     return _balanced(each, each, labels)
 

@@ -1,6 +1,24 @@
-"""Flax encoders, their heads, and the fast layers under them."""
+"""Flax networks, a file each, with their heads and the fast layers under them."""
 
-from fewshot_jax.models.encoder import Encoder
-from fewshot_jax.models.layers import FastConv, FastDense
+from typing import TYPE_CHECKING
 
-__all__ = ["Encoder", "FastConv", "FastDense"]
+from fewshot_jax._runtime import lazy
+
+if TYPE_CHECKING:
+    from fewshot_jax.models.cnn import Encoder
+    from fewshot_jax.models.heads import LabelHScore, LogLoss
+    from fewshot_jax.models.layers import FastConv, FastDense
+    from fewshot_jax.models.mlp import MLP
+
+__all__ = ["MLP", "Encoder", "FastConv", "FastDense", "LabelHScore", "LogLoss"]
+__getattr__ = lazy.names(
+    __name__,
+    {
+        "Encoder": "cnn",
+        "FastConv": "layers",
+        "FastDense": "layers",
+        "LabelHScore": "heads",
+        "LogLoss": "heads",
+        "MLP": "mlp",
+    },
+)

@@ -1,18 +1,51 @@
-"""Pair heads: from two sets of embeddings to logits that say "same class"."""
+"""What a loss learns beside the network: a table of labels, or a judge of pairs."""
 
-import jax
+import flax.linen as nn
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from fewshot_jax import losses
-from fewshot_jax.settings import Architecture
+from fewshot_jax.models.modes import TrainingRows
+from fewshot_jax.models.settings import Architecture
 
 Params = dict[str, Array]
+_GLOROT = nn.initializers.glorot_uniform()
+
+
+class LabelHScore(nn.Module):
+    """Minus the H-score of the features against a learned g: a dense layer on the one-hot label."""
+
+    classes: int
+    center: bool = True
+    nested: bool = False
+
+    @nn.compact
+    def __call__(self, f: Array, labels: Array, training_rows: TrainingRows | None = None) -> Array:
+        g = self.param("table", _GLOROT, (self.classes, f.shape[1]), jnp.float32)
+        g += self.param("bias", nn.initializers.zeros, f.shape[1:], jnp.float32)
+        weights = training_rows.weights if training_rows else None
+        return -losses.label_hscore(
+            f, labels, g, nested=self.nested, center=self.center, weights=weights
+        )
+
+
+class LogLoss(nn.Module):
+    """Cross-entropy under a learned softmax layer."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, f: Array, labels: Array, training_rows: TrainingRows | None = None) -> Array:
+        table = self.param("table", _GLOROT, (self.classes, f.shape[1]), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.classes,), jnp.float32)
+        each = optax.losses.softmax_cross_entropy_with_integer_labels(f @ table.T + bias, labels)
+        return jnp.average(each, weights=training_rows.weights if training_rows else None)
 
 
 def init_pair_head(head: str, key: Array, architecture: Architecture) -> Params:
     if head == "l1":
-        weights = jax.nn.initializers.glorot_uniform()(key, (architecture.features, 1))[:, 0]
+        weights = _GLOROT(key, (architecture.features, 1))[:, 0]
         return {"weights": weights, "bias": jnp.zeros(())}
     if head == "l2":
         # Zero suits distances of any size, but is a saddle that Koch's small ones barely leave.
@@ -27,8 +60,3 @@ def pair_logits(head: str, params: Params, a: Array, b: Array) -> Array:
         return losses.pairwise_l1(a, b, weights=params["weights"]) + params["bias"]
     compare = losses.pairwise_squared_l2 if head == "l2" else losses.cosine_similarity
     return params["scale"] * compare(a, b) + params["bias"]
-
-
-def pair_scores(head: str, params: Params, a: Array, b: Array) -> Array:
-    """What a trained model ranks by: plain cosines, or a learned head's logits."""
-    return losses.cosine_similarity(a, b) if head == "cosine" else pair_logits(head, params, a, b)

@@ -1,8 +1,8 @@
 """Flax layers with the parameters of their `flax.linen` namesakes, and faster on a CPU."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -10,20 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from fewshot_jax import noise
-from fewshot_jax.fusion import materialize
+from fewshot_jax._runtime.fusion import materialize
+from fewshot_jax.data import noise
 from fewshot_jax.models.convolution import convolve
-from fewshot_jax.models.products import product
+from fewshot_jax.models.convolution.products import product
+from fewshot_jax.models.modes import TrainingRows
 
 Initializer = nn.initializers.Initializer
-
-
-class TrainingRows(NamedTuple):
-    """What training tells the layers about this device's rows of the batch."""
-
-    seeds: Array  # one a row, so that a row's dropout does not depend on its device
-    weights: Array  # 0 for padding
-    axis_name: Hashable | None = None
 
 
 class FastConv(nn.Module):

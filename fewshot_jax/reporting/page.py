@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from fewshot_jax import storage
+from fewshot_jax._runtime import storage
+from fewshot_jax._runtime.terminal import printable
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.reporting.tables import Table
-from fewshot_jax.terminal import printable
 
 
 class Plot(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fewshot_jax.terminal import printable
+from fewshot_jax._runtime.terminal import printable
 
 Results = Mapping[str, Any]
 LOSS_NAMES = {"hscore": "H-score", "logloss": "log-loss"}

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fewshot_jax import storage
+from fewshot_jax._runtime import storage
 from fewshot_jax.errors import FewshotError
 
 
@@ -42,7 +42,7 @@ def save(folder: Path, step: int, tree: Any) -> None:
         cause = str(error).partition(" [")[0]
         raise FewshotError(
             f"The checkpoint of step {step} could not be written to {folder} ({cause}). "
-            "Earlier ones are intact: free some disk space, then add --resume."
+            "Earlier ones are intact: free some disk space, then resume."
         ) from error
 
 
@@ -74,5 +74,5 @@ def restore(folder: Path, step: int, like: Any) -> Any:
     except Exception as error:  # Orbax raises a bare Exception for unreadable arrays.
         raise FewshotError(
             f"The checkpoint {path} is damaged ({str(error).partition(chr(10))[0][:120]}). "
-            "Delete that folder, and --resume will go on from the one before it."
+            "Delete that folder, and resuming goes on from the one before it."
         ) from error

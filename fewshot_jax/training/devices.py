@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import psutil
 from jax import Array
 from jax.experimental import multihost_utils
 
@@ -17,17 +16,6 @@ Tree = TypeVar("Tree")
 def is_primary() -> bool:
     """Whether this host writes the results."""
     return jax.process_index() == 0
-
-
-def are_accelerators() -> bool:
-    return jax.default_backend() != "cpu"
-
-
-def memory_each() -> int:
-    """The bytes that one device can hold. A CPU's devices share the machine's."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    return psutil.virtual_memory().total // jax.local_device_count()
 
 
 def padded_size(rows: int) -> int:

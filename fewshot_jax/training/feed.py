@@ -1,4 +1,4 @@
-"""Getting batches to the devices: row numbers into resident images, or the pixels themselves."""
+"""Getting batches to the devices: row numbers into resident inputs, or the inputs themselves."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,46 +6,56 @@ from typing import Any
 import jax
 import numpy as np
 
+from fewshot_jax._runtime import backend
+from fewshot_jax.data import rows
 from fewshot_jax.training import devices
-from fewshot_jax.training.step import Task
+from fewshot_jax.training.task import Task
 
 _ACCELERATOR_READS_AHEAD = 2
+_RESIDENT_SHARE = 0.25  # of a device's memory
 
 
-def _pack(task: Task, span: range, length: int) -> np.ndarray:
-    """(length, fields, rows). Rows and steps beyond the real ones have weight zero."""
-    size = task.recipe.batch_size
-    packed = np.zeros((length, 5, devices.padded_size(size)), np.int32)
-    packed[: len(span), :, :size] = [task.sample(step) for step in span]
-    return packed
+def _describe(task: Task, span: range, length: int) -> tuple[np.ndarray, Any]:
+    """Batches as (length, fields, rows), and their labels. Padding has weight zero."""
+    packed = np.zeros((length, 5, devices.padded_size(task.batch_size)), np.int32)
+    packed[: len(span), :, : task.batch_size] = [task.sampler(step) for step in span]
+    return packed, rows.take(task.labels, packed[:, 0])
 
 
-def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any, np.ndarray]]:
+def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any, Any]]:
     """For each span of at most `length` steps, the training step's last two arguments."""
-    images, local = task.data.images, jax.local_device_count()
-    in_memory = isinstance(images, np.ndarray)
+    leaves, local = jax.tree.leaves(task.inputs), jax.local_device_count()
+    in_memory = all(isinstance(leaf, np.ndarray) for leaf in leaves)
     # On a CPU, a copy for each device would only multiply the memory.
-    if in_memory and devices.are_accelerators() and jax.process_count() == 1:
-        resident, nothing = devices.replicate(images), np.zeros((local, length), np.uint8)
+    if (
+        in_memory
+        and not backend.is_cpu()
+        and jax.process_count() == 1
+        and (sum(leaf.nbytes for leaf in leaves) < _RESIDENT_SHARE * backend.memory_each())
+    ):
+        resident, nothing = devices.replicate(task.inputs), np.zeros((local, length), np.uint8)
         for span in spans:
-            yield (resident, _pack(task, span, length)), nothing
+            yield (resident, *_describe(task, span, length)), nothing
         return
 
-    def read(span: range) -> tuple[Any, np.ndarray]:
-        packed = _pack(task, span, length)
-        rows = packed[: len(span), 0, devices.host_rows(packed.shape[2])]
-        pixels = images[rows.ravel()]
-        pixels = pixels.reshape(len(span), local, -1, *pixels.shape[1:]).swapaxes(0, 1)
-        padding = [(0, 0), (0, length - len(span)), *[(0, 0)] * 4]
-        return (None, packed), np.pad(pixels, padding)
+    def read(span: range) -> tuple[Any, Any]:
+        packed, labels = _describe(task, span, length)
+        own = packed[: len(span), 0, devices.host_rows(packed.shape[2])].ravel()
 
-    if in_memory:
+        def by_device(leaf: Any) -> np.ndarray:
+            x = leaf[own]
+            x = x.reshape(len(span), local, -1, *x.shape[1:]).swapaxes(0, 1)
+            return np.pad(x, [(0, 0), (0, length - len(span))] + [(0, 0)] * (x.ndim - 2))
+
+        return (None, packed, labels), jax.tree.map(by_device, task.inputs)
+
+    # On a CPU, reading threads would only take the step's cores from it at worse moments.
+    if in_memory or backend.is_cpu():
         yield from map(read, spans)
         return
 
     import grain
 
-    # On a CPU, reading threads would only take the step's cores from it at worse moments.
-    ahead = _ACCELERATOR_READS_AHEAD * devices.are_accelerators()
+    ahead = _ACCELERATOR_READS_AHEAD
     options = grain.ReadOptions(num_threads=ahead, prefetch_buffer_size=ahead)
     yield from grain.MapDataset.source(spans).map(read).to_iter_dataset(options)

@@ -1,30 +1,33 @@
 """The one training loop: steps, logging, validation and checkpoints."""
 
-import functools
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
+import optax
 
-from fewshot_jax import terminal
+from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime.checks import explained
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.runs import Run
-from fewshot_jax.settings import Recipe
 from fewshot_jax.training import checkpoints, devices
 from fewshot_jax.training.feed import feed
 from fewshot_jax.training.interrupts import Interrupted, stop_requests
-from fewshot_jax.training.step import State, Task, Weights, build_step, init_state
-
-# Named accuracies; the first one picks the best weights.
-Validate = Callable[[Weights], dict[str, float]]
+from fewshot_jax.training.runs import Stage
+from fewshot_jax.training.step import State, Weights
+from fewshot_jax.training.task import Task
 
 _CHECKPOINT_SECONDS = 60
-_ACCELERATOR_STEPS_A_DISPATCH = 50
-# Enough to hide the cost of a dispatch, and few enough for Ctrl-C to be answered at once.
-_CPU_STEPS_A_DISPATCH, _CPU_PIXELS_A_DISPATCH = 10, 1_400_000
+
+
+class Validation(NamedTuple):
+    scores: Callable[[Weights], dict[str, float]]  # the first picks the best weights
+    every: int  # 0 for never
+    keep_best: bool
 
 
 class Progress(NamedTuple):
@@ -35,13 +38,6 @@ class Progress(NamedTuple):
     seconds: Any
     best: Weights | None
     best_score: Any
-
-
-def steps_a_dispatch(recipe: Recipe) -> int:
-    if devices.are_accelerators():
-        return _ACCELERATOR_STEPS_A_DISPATCH
-    pixels = recipe.batch_size * recipe.preprocessing.size**2
-    return min(max(_CPU_PIXELS_A_DISPATCH // pixels, 1), _CPU_STEPS_A_DISPATCH)
 
 
 class _Spans(Sequence[range]):
@@ -59,16 +55,29 @@ class _Spans(Sequence[range]):
         return range(self._cuts[index], self._cuts[index + 1])
 
 
-def _start(task: Task, run: Run, stage: str, pretrained: dict[str, Any] | None) -> Progress:
-    state = jax.device_get(jax.jit(functools.partial(init_state, task))(task.recipe.seed))
-    if pretrained:
-        encoder, stats = pretrained["params"], pretrained.get("batch_stats", {})
-        state = state._replace(weights=Weights(encoder, state.weights.head, stats))
-    best = state.weights if task.recipe.keep_best else None
-    progress = Progress(state, np.int32(0), np.float32(0), best, np.float32(-1))
-    if run.folder and (step := checkpoints.latest(run.folder / "checkpoints" / stage)):
-        progress = checkpoints.restore(run.folder / "checkpoints" / stage, step, progress)
-        terminal.note(f"Resuming {stage} from step {step}.")
+def first_steps(task: Task) -> list[float]:
+    """Numbers that tell one method from another: the size and a few steps' losses."""
+    state, take_steps = task.compiled()
+    size, found = sum(leaf.size for leaf in jax.tree.leaves(state)), []
+    before, state = state.weights.trained, devices.replicate(state)
+    for inputs in feed(task, [range(1), range(1, 2)], task.steps_a_dispatch):
+        state, loss = take_steps(state, *inputs)
+        found.append(float(loss))
+    moved = optax.tree.norm(optax.tree.sub(jax.device_get(state.weights.trained), before))
+    return [size, *found, float(moved)]
+
+
+def _start(state: State, stage: Stage, keep_best: bool, variables: Any) -> Progress:
+    if variables is not None:
+        given = Weights.of(state.weights.variables | dict(variables), state.weights.loss_variables)
+        with explained(lambda: "`variables` does not have the module's names and shapes."):
+            chex.assert_trees_all_equal_shapes(given, state.weights)
+        state = state._replace(weights=jax.device_get(given))
+    best = state.weights if keep_best else None
+    progress = Progress(state, np.int32(0), np.float32(0), best, np.float32(-np.inf))
+    if stage.checkpoints and (step := checkpoints.latest(stage.checkpoints)):
+        progress = checkpoints.restore(stage.checkpoints, step, progress)
+        terminal.note(f"Resuming {stage.name} from step {step}.")
     return devices.from_primary(progress)
 
 
@@ -76,71 +85,82 @@ def _require_finite(values: Any, step: int) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
         raise FewshotError(
             f"The loss is no longer finite at step {step}. Any earlier checkpoints are intact. "
-            "Start again with a lower --learning-rate."
+            "Check the data for NaN, or start again with a lower learning rate."
         )
 
 
-def train(
-    task: Task, run: Run, stage: str, validate: Validate, pretrained: dict[str, Any] | None = None
+def run(
+    task: Task, stage: Stage, validation: Validation, variables: Any = None, shown: bool = True
 ) -> tuple[Weights, float]:
     """Train from the stage's last checkpoint, if any. Returns the weights and the seconds spent."""
     began = saved_at = time.monotonic()
-    recipe, checkpoint_every = task.recipe, run.options.checkpoint_every
-    length = steps_a_dispatch(recipe)
-    state, start, earlier_seconds, best, best_score = _start(task, run, stage, pretrained)
-    run.rewind(stage, int(start))
+    checkpoint_every, length = stage.run.options.checkpoint_every, task.steps_a_dispatch
+    state, take_steps = task.compiled()
+    state, start, earlier, best, best_score = _start(state, stage, validation.keep_best, variables)
+    stage.run.rewind(stage.name, int(start))
     log_every = length * min(max(task.steps // (50 * length), 1), 500 // length)
-    periods = [length, log_every, recipe.validate_every, checkpoint_every or 0]
-    spans = _Spans(int(start), task.steps, periods)
-    take_steps, state = build_step(task), devices.replicate(state)
-    zero_totals = jax.tree.map(np.zeros_like, state.totals)
-    running, detail = None, ""
+    spans = _Spans(
+        int(start), task.steps, [length, log_every, validation.every, checkpoint_every or 0]
+    )
+    state, zero_totals = devices.replicate(state), jax.tree.map(np.zeros_like, state.totals)
+    running: Any = None
+    detail = ""
 
     def seconds() -> float:
-        return float(earlier_seconds) + time.monotonic() - began
+        return float(earlier) + time.monotonic() - began
 
-    with stop_requests() as signals, terminal.progress(stage, task.steps, int(start)) as show:
+    quiet = contextlib.nullcontext(lambda *_: None)
+    bar = terminal.progress(stage.name, task.steps, int(start)) if shown else quiet
+    with stop_requests() as signals, bar as show:
         for span, inputs in zip(spans, feed(task, spans, length), strict=True):
-            step, previous = span.stop, running
+            step, previous = int(span.stop), running
             state, running = take_steps(state, *inputs)
             jax.block_until_ready(previous)  # Keeps the host one dispatch ahead, and no more.
 
-            validating = recipe.validate_every and _due(step, recipe.validate_every, task.steps)
+            validating = validation.every and _due(step, validation.every, task.steps)
             if validating or _due(step, log_every, task.steps):
                 totals = jax.device_get(state.totals)
                 _require_finite(totals, step)
                 count = totals.pop("steps")
                 values = {name: float(total / count) for name, total in totals.items()}
                 state = state._replace(totals=devices.replicate(zero_totals))
-                if validating and run.folder:
+                if validating and devices.is_primary():
                     weights = jax.tree.map(np.array, state.weights)
-                    values |= (accuracies := validate(weights))
-                    score = np.float32(next(iter(accuracies.values())))
-                    if recipe.keep_best and score > best_score:
+                    values |= (scores := validation.scores(weights))
+                    score = np.nan_to_num(np.float32(next(iter(scores.values()))), nan=-1e38)
+                    if validation.keep_best and score > best_score:
                         best, best_score = weights, score
-                run.log(stage, step, values)
+                stage.run.log(stage.name, step, values)
                 detail = f"loss {values['loss']:.4f}"
             show(step, detail)
 
             late = not checkpoint_every and time.monotonic() - saved_at > _CHECKPOINT_SECONDS
             stop, overdue = devices.any_host(bool(signals), late)
-            if stop or overdue or (checkpoint_every and step % checkpoint_every == 0):
+            last = stage.keeps_last_step and step == task.steps
+            if stop or overdue or last or (checkpoint_every and step % checkpoint_every == 0):
                 on_host = jax.device_get(state)
-                _require_finite(on_host, step)
-                if run.folder:
+                _require_finite((on_host.weights, on_host.totals), step)
+                if stage.checkpoints:
                     progress = Progress(
                         on_host, np.int32(step), np.float32(seconds()), best, best_score
                     )
-                    checkpoints.save(run.folder / "checkpoints" / stage, step, progress)
+                    checkpoints.save(stage.checkpoints, step, progress)
                 saved_at = time.monotonic()
             if stop:
                 devices.any_host(stop)  # No host leaves before the checkpoint is whole.
-                message = f"Stopped and saved at step {step}. Add --resume to the command to go on."
-                raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
+                again = (
+                    "Make the same call" if stage.keeps_last_step else "Add --resume to the command"
+                )
+                message = f"Stopped and saved at step {step}. {again} to go on."
+                number = signals[0] if signals else signal.SIGTERM
+                raise Interrupted(
+                    message if stage.checkpoints else f"Stopped at step {step}.", number
+                )
 
-    weights = best if best is not None and best_score >= 0 else jax.device_get(state.weights)
-    _require_finite(weights, task.steps)
-    return weights, seconds()
+    kept = validation.keep_best and validation.every
+    final: Any = devices.from_primary(best) if kept else jax.device_get(state.weights)
+    _require_finite(final, task.steps)
+    return final, seconds()
 
 
 def _due(step: int, period: int, last: int) -> bool:

@@ -1,0 +1,107 @@
+"""What a stored result depends on, so that it goes stale with that and with nothing else."""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import io
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+import fewshot_jax
+from fewshot_jax._runtime import storage
+from fewshot_jax.data.sources import open_source
+from fewshot_jax.recipes.settings import MCRRecipe, Recipe
+from fewshot_jax.recipes.train_mcr import train_mcr
+from fewshot_jax.recipes.train_siamese import train_siamese
+from fewshot_jax.training.runs import Run
+from fewshot_jax.training.settings import RunOptions
+
+
+def train(recipe: Recipe, dataset: str | Path, folder: Path) -> dict[str, Any]:
+    command: Any = train_mcr if isinstance(recipe, MCRRecipe) else train_siamese
+    return command(recipe, open_source(dataset), RunOptions(folder, True, report=False))
+
+
+def defaults(settings: Any) -> dict[str, Any]:
+    """Each field's default. A field that is added must default to what happened without it."""
+    found: dict[str, Any] = {}
+    for each in dataclasses.fields(settings):
+        value = getattr(settings, each.name)
+        if dataclasses.is_dataclass(value):
+            found |= defaults(value)
+        elif each.default is not dataclasses.MISSING:
+            found[each.name] = each.default
+    return found
+
+
+def _scribbles() -> np.ndarray:
+    rng, images = np.random.default_rng(0), []
+    for points in rng.uniform(6, 34, (12, 1, 5, 2)) + rng.normal(0, 2, (12, 6, 5, 2)):
+        for hand in points:
+            images.append(Image.new("L", (40, 40), 255))
+            ImageDraw.Draw(images[-1]).line(hand.ravel().tolist(), 0, 2)
+    return np.stack([np.asarray(image) for image in images])
+
+
+@functools.cache
+def _toy_run(recipe: Recipe) -> list[float]:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+        images, data, folder = _scribbles(), Path(scratch, "toy.npz"), Path(scratch, "run")
+        np.savez(data, images=images, labels=np.arange(len(images)) // 6)
+        train(recipe, data, folder)
+        model = fewshot_jax.load_model(folder)
+        some = images[::24]
+        answers = (
+            model.scores(some, some)
+            if hasattr(model, "scores")
+            else model.predict_proba(some).max(1)
+        )
+        losses = [line["loss"] for line in Run(folder, {}, RunOptions()).metrics()]
+    return [*losses, *answers.ravel().tolist()]
+
+
+def behaviour(recipe: Recipe) -> list[float]:
+    """The losses and answers of the recipe at toy size, from preparing images to the saved model.
+
+    A changed algorithm or random draw moves these numbers. Moving or renaming code does not.
+    """
+    sizes: dict[str, Any] = {"layers": ("6x3p", "6x3"), "size": 16, "features": 8, "seed": 0}
+    sizes |= {"steps": 6, "batch_size": 16, "period": 2, "validate_every": 0, "keep_best": False}
+    # Sizes and rates are compared as settings, so recipes that differ in them share a run.
+    sizes |= {"hidden": min(recipe.architecture.hidden, 8), "learning_rate": 0.01, "epochs": 1}
+    sizes |= {"samples": None, "holdout": 0, "pairs": None}
+    sizes["layerwise"] = (("conv1", 0.02, 0.6, 1e-3),) * bool(recipe.optimization.layerwise)
+    return _toy_run(recipe.updated(**{k: v for k, v in sizes.items() if k in recipe.flat()}))
+
+
+def source(*parts: str) -> str:
+    """A digest of these files or folders of the package, without comments, docstrings or layout.
+
+    It is coarser than `behaviour`, and so for results that are quick to measure again.
+    """
+    root, trees = Path(fewshot_jax.__file__).parent, []
+    for path in sorted(file for part in parts for file in root.glob(part)):
+        tree = ast.parse(path.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(body := getattr(node, "body", None), list):
+                body[:] = [line for line in body if not _is_inert(line)]
+        trees.append(ast.unparse(tree))
+    assert trees, f"nothing matches {parts}"
+    return storage.digest(trees, {})[:12]
+
+
+def _is_inert(line: ast.stmt) -> bool:
+    is_text = isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+    return is_text or isinstance(line, ast.Import | ast.ImportFrom)
+
+
+def same(earlier: Any, now: Any) -> bool:
+    if not isinstance(earlier, list) or not isinstance(now, list):
+        return bool(earlier == now)
+    # Other devices round differently.
+    return len(earlier) == len(now) and bool(np.allclose(earlier, now, rtol=5e-3, atol=5e-3))

@@ -1,0 +1,1 @@
+"""Checked files, the terminal, settings, and which backend this is."""

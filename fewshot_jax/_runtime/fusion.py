@@ -1,0 +1,30 @@
+"""A fence against XLA's fusion, for the places where fusing is slower on a CPU.
+
+XLA fuses a reshape into the element-wise work before it. If that work broadcasts (a bias, a
+pooling window), each element then finds its operands by integer division, and the loop is not
+vectorised.
+"""
+
+import jax
+from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from fewshot_jax._runtime import backend
+
+
+def fence(x: Array) -> Array:
+    """The identity, with `x` written to memory."""
+    if not backend.is_cpu() or not isinstance(x.size, int):
+        return x
+    # JAX 0.10 drops barriers before it fuses; a call that may not be inlined stays.
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(jax.lax.optimization_barrier)(x)
+
+
+@jax.custom_vjp
+def materialize(x: Array) -> Array:
+    """The identity. `x`, and its gradient, are written to memory in the shape they have here."""
+    return fence(x)
+
+
+materialize.defvjp(lambda x: (fence(x), None), lambda _, g: (fence(g),))

@@ -1,0 +1,36 @@
+"""`fewshot eval-oneshot`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewshot_jax.cli import runs
+from fewshot_jax.cli.parsing import parse
+from fewshot_jax.recipes.settings import Evaluation
+from fewshot_jax.reporting import tables
+from fewshot_jax.training.settings import RunOptions
+
+
+@dataclass(frozen=True)
+class EvalOneshot:
+    """Measure a one-shot encoder."""
+
+    sampling: Evaluation
+    model: Path | None = None
+    """A model file or a run's folder; by default the shipped encoder."""
+    dataset: str = "omniglot"
+    """omniglot, mnist, digits, tfds:NAME, a folder with a subfolder a class, or an .npz."""
+    out: Path | None = None
+    """The run's folder; by default a new one under runs/."""
+    report: bool = True
+    """Write report.html."""
+
+
+def run(arguments: list[str]) -> None:
+    given = parse(EvalOneshot, "eval-oneshot", arguments)
+    from fewshot_jax.data.sources import open_source
+    from fewshot_jax.inference.loading import load_oneshot_model
+    from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
+
+    model, options = load_oneshot_model(given.model), RunOptions(given.out, report=given.report)
+    results = evaluate_oneshot(model, open_source(given.dataset), given.sampling, options)
+    runs.show(results, tables.oneshot_tables)

@@ -1,0 +1,133 @@
+"""`predict`: answers for any number of files, a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import Positional, arg
+
+from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime.settings import Settings, bounded
+from fewshot_jax.cli.parsing import parse
+from fewshot_jax.errors import FewshotError
+
+if TYPE_CHECKING:
+    from fewshot_jax.inference.classifier import Classifier
+    from fewshot_jax.inference.galleries.gallery import Gallery
+
+_CHUNK = 512
+_SHEET_TITLE = "Predictions from"
+_MAX_SHEET_IMAGES = 1000
+
+
+@dataclass(frozen=True)
+class Answers(Settings):
+    """What `predict` says of each image."""
+
+    format: Literal["table", "json", "csv"] = "table"
+    """json is one object a line."""
+    false_accept_rate: float | None = bounded(None, 1e-6, 0.99)
+    """How often an image of no class may be called known; 0.05 by default."""
+    runners_up: int = bounded(2, 0)
+    """How many other classes to list."""
+    sheet: Path | None = None
+    """Also write an .html contact sheet of each image beside its nearest examples."""
+    model: Path | None = None
+    """Refuse a gallery that this model did not make."""
+
+
+@dataclass(frozen=True)
+class Predict:
+    """Name images, and say whether each is of a known class."""
+
+    source: Annotated[Positional[Path], arg(metavar="GALLERY_OR_MODEL")]
+    """A gallery, or a classifier from train-mcr."""
+    images: Annotated[Positional[list[Path]], arg(metavar="IMAGE_OR_FOLDER...")]
+    """Folders are searched to any depth."""
+    answers: Answers
+
+
+def _open(path: Path, options: Answers) -> "Gallery | Classifier":
+    from fewshot_jax._runtime import storage
+    from fewshot_jax.inference.classifier import Classifier
+    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.inference.loading import load_model
+
+    if not path.is_dir() and storage.metadata(path).get("kind") != "model":
+        return Gallery.load(path, options.model)
+    model = load_model(path)
+    if not isinstance(model, Classifier):
+        raise FewshotError(
+            f"{path} is a one-shot encoder, and has no classes. Give it some first: "
+            f"fewshot enroll FOLDER --model {path} --out GALLERY"
+        )
+    if options.model:
+        raise FewshotError(f"--model is for galleries; {path} is a classifier.")
+    return model
+
+
+def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
+    """Print an answer for each usable image, and name the others. Returns how many those were."""
+    from fewshot_jax.data.images.folders import image_files
+    from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
+    from fewshot_jax.inference.answers import classify
+    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.reporting import answers
+    from fewshot_jax.reporting.page import Pictures, Tile, require_free, write_page
+
+    if options.sheet:
+        require_free(options.sheet, _SHEET_TITLE)
+    known = _open(source, options)
+    if isinstance(known, Gallery):
+        rate = options.false_accept_rate or DEFAULT_FALSE_ACCEPT_RATE
+        if known.images is None:
+            raise FewshotError(f"{source} holds vectors, not images: predict with it in Python.")
+        model, names = known.model, list(map(str, known.classes))
+        examples: Any = known.images, known.names
+        answer = partial(known.match, false_accept_rate=rate, runners_up=options.runners_up)
+    else:
+        model, names, examples = known, list(known.class_names), ((), ())
+        answer = partial(
+            classify,
+            known,
+            runners_up=options.runners_up,
+            false_accept_rate=options.false_accept_rate,
+        )
+
+    paths, failures = [], 0
+    for given in inputs:
+        if not (found := [str(path) for path in image_files(given)]):
+            terminal.note(f"{given} holds no images.")
+            failures += 1
+        paths += found
+    writers: dict[str, Callable[[], answers.Writer]] = {
+        "table": partial(answers.table_writer, paths, names),
+        "json": answers.json_writer,
+        "csv": answers.csv_writer,
+    }
+    write, sheet = writers[options.format](), list[list[Tile]]()
+    for start in range(0, len(paths), _CHUNK):
+        chunk = paths[start : start + _CHUNK]
+        embeddings, prepared, problems = model.embed_readable(chunk)
+        failures += len(problems)
+        for row, (path, result) in enumerate(zip(chunk, answer(embeddings), strict=True)):
+            if row in problems:
+                terminal.note(problems[row])
+                continue
+            write(path, result)
+            if options.sheet and len(sheet) < _MAX_SHEET_IMAGES:
+                sheet.append(answers.tiles(path, prepared[row], result, *examples))
+    if options.sheet:
+        note = f"{len(sheet):,} of {len(paths):,} images, as the model sees them."
+        title = "Each image, then its nearest examples" if isinstance(known, Gallery) else "Answers"
+        write_page(options.sheet, f"{_SHEET_TITLE} {source.name}", [note], [Pictures(title, sheet)])
+    return failures
+
+
+def run(arguments: list[str]) -> int:
+    given = parse(Predict, "predict", arguments)
+    if not given.images:
+        raise FewshotError("Name at least one image or folder after the gallery or model.")
+    return 1 if _predict(given.source, given.images, given.answers) else 0

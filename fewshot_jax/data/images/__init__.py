@@ -1,0 +1,155 @@
+"""From users' files and arrays to an encoder's uint8 input."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fewshot_jax.data.images import decoding, ink, levels
+from fewshot_jax.data.images.folders import image_files
+from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.errors import FewshotError
+
+_DECODED_SIDE = 1024
+_BATCH, _ONE = "(n, height, width[, channels])", "(height, width[, channels])"
+
+ImageLike = decoding.Encoded | np.ndarray | Image.Image
+
+
+def stored_values(source: ImageLike) -> np.ndarray:
+    """An image's values on their own scale; a large photograph's at fewer points."""
+    if isinstance(source, np.ndarray):
+        return source
+    image = decoding.read(source, _DECODED_SIDE)
+    step = max(min(image.size) // _DECODED_SIDE, 1)
+    return np.asarray(image.reduce(step) if image.mode in ("L", "RGB") else image)
+
+
+def _from_values(values: np.ndarray, white: float | None, drawing: bool) -> Image.Image:
+    values = levels.eight_bit(values[None], white or levels.own_white(values, drawing))[0]
+    return decoding.flattened(
+        Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+    )
+
+
+def decode(
+    source: ImageLike, size: int = _DECODED_SIDE, white: float | None = None, drawing: bool = False
+) -> Image.Image:
+    """An upright 8-bit grey or RGB image, cheaply reduced where it is far above `size` pixels.
+
+    `white` is the stored value that is white in the image's data set, if that is not 8-bit.
+    """
+    if isinstance(source, np.ndarray):
+        image = _from_values(source, white, drawing)
+    else:
+        image = decoding.read(source, size)
+        if image.mode not in ("L", "RGB") or white or (drawing and _is_mask(image)):
+            image = _from_values(np.asarray(image), white, drawing)
+    return image.reduce(factor) if (factor := min(image.size) // size) > 1 else image
+
+
+def _is_mask(image: Image.Image) -> bool:
+    """Whether it holds only 0 and 1. One corner settles that for most images."""
+    return image.mode == "L" and image.getpixel((0, 0)) in (0, 1) and image.getextrema()[1] == 1
+
+
+def ink_in_grey(image: Image.Image) -> np.ndarray:
+    """Brightness; or one colour channel, where ink and paper differ in little but colour."""
+    if image.mode == "L":
+        return np.asarray(image)
+    bands = [np.asarray(band) for band in (image.convert("L"), *image.split())]
+    return bands[np.argmax([np.ptp(band) for band in bands] * np.array([3, 1, 1, 1]))]
+
+
+def resized(
+    source: ImageLike, height: int, width: int, channels: int, white: float | None = None
+) -> np.ndarray:
+    image = decode(source, 4 * max(height, width), white).convert("L" if channels == 1 else "RGB")
+    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
+
+
+def prepare_one(source: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
+    """(size, size, channels) uint8. The error, if any, gives the cause without the name."""
+    size, framing, white = preprocessing.size, preprocessing.framing, preprocessing.white
+    if framing == "pixels":
+        return resized(source, size, size, preprocessing.channels, white)
+    grey = ink_in_grey(decode(source, white=white, drawing=True))
+    if framing == "strokes":
+        return ink.as_strokes(grey, size)[..., None]
+    if grey.shape == (size, size):
+        for candidate in (grey, 255 - grey):
+            if ink.in_digit_style(candidate[None])[0]:
+                return candidate[..., None]
+    return ink.as_digit(grey, size)[..., None]
+
+
+def as_sequence(images: Any) -> Sequence[ImageLike] | np.ndarray:
+    """Check a caller's images: an array (n, h, w[, c]), or files, Pillow images or such arrays."""
+    if isinstance(images, str | os.PathLike):
+        return list(image_files(Path(images)))
+    if _is_one(images):
+        return [images]
+    if hasattr(images, "shape") and images.dtype.kind not in "OU":
+        return _checked_array(np.asarray(images), _BATCH)
+    return [item if _is_one(item) else _checked_array(np.asarray(item), _ONE) for item in images]
+
+
+def are_files(given: Any) -> bool:
+    """Whether this is a folder, or files or Pillow images, rather than arrays."""
+    return _is_one(given[0] if isinstance(given, list | tuple) and given else given)
+
+
+def _is_one(item: object) -> bool:
+    return isinstance(item, Image.Image) or decoding.is_encoded(item)
+
+
+def _unusable(array: np.ndarray, expected: str) -> FewshotError:
+    return FewshotError(
+        f"Images must be uint8 of shape {expected}, not {array.dtype} of shape {array.shape}."
+    )
+
+
+def _checked_array(array: np.ndarray, expected: str) -> np.ndarray:
+    shape = array.shape[expected == _BATCH :]
+    # A last axis this short is channels: one colour image given where a batch is due.
+    shaped = len(shape) in (2, 3) and min(shape[:2]) > 4 - 4 * (len(shape) == 3)
+    numeric = array.dtype.kind in "biuf"
+    if not numeric or not shaped or shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise _unusable(array, expected)
+    return array
+
+
+@contextlib.contextmanager
+def naming(source: ImageLike, number: object = "") -> Iterator[None]:
+    """Put the file's name, or the image's number, before the cause of an error."""
+    try:
+        yield
+    except FewshotError as error:
+        name = source if isinstance(source, os.PathLike) else getattr(source, "name", source)
+        name = name if isinstance(name, str | os.PathLike) else f"Image {number}"
+        raise FewshotError(f"{name}: {error}.") from error
+
+
+def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
+    """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
+    images, white = as_sequence(images), preprocessing.white
+    for array in [images] if isinstance(images, np.ndarray) else images:
+        # Nothing says what such an array's white is.
+        if isinstance(array, np.ndarray) and array.dtype != np.uint8 and not white:
+            raise _unusable(array, _BATCH if array is images else _ONE)
+    shape = (len(images), preprocessing.size, preprocessing.size, preprocessing.channels)
+    prepared, todo = np.empty(shape, np.uint8), np.arange(len(images))
+    if isinstance(images, np.ndarray) and np.atleast_3d(images[:1].sum(0)).shape == shape[1:]:
+        if preprocessing.framing == "pixels":
+            return levels.eight_bit(images, white).reshape(shape)
+        if preprocessing.framing == "digits":
+            prepared[:] = levels.eight_bit(images, white).reshape(shape)
+            todo = np.flatnonzero(~ink.in_digit_style(prepared[..., 0]))
+    for index in todo:
+        with naming(images[index], index if numbers is None else numbers[index]):
+            prepared[index] = prepare_one(images[index], preprocessing)
+    return prepared

@@ -1,0 +1,46 @@
+"""How images are prepared and jittered."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fewshot_jax._runtime.settings import Settings, bounded
+from fewshot_jax.errors import FewshotError
+
+
+@dataclass(frozen=True)
+class Preprocessing(Settings):
+    """How an image becomes the encoder's input."""
+
+    size: int = bounded(28, 4, 512)
+    """Side of the square input, in pixels."""
+    channels: Literal[1, 3] = 1
+    """1 for grey, 3 for colour."""
+    framing: Literal["pixels", "strokes", "digits"] = "pixels"
+    """pixels only resizes; strokes redraws the ink in one pen, and digits in MNIST's style."""
+    white: float | None = bounded(None, 1e-30)
+    """The stored value that is white, in images that are not 8-bit. Found from the data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.framing != "pixels" and self.channels != 1:
+            raise FewshotError(f"--framing {self.framing} is grey: it needs --channels 1.")
+
+
+@dataclass(frozen=True)
+class Augmentation(Settings):
+    """Random changes to training images."""
+
+    rotation: float = bounded(0.0, 0, 180)
+    """Largest rotation, in degrees."""
+    shear: float = bounded(0.0, 0, 0.9)
+    """Largest shear along each axis."""
+    zoom: float = bounded(0.0, 0, 0.9)
+    """Largest relative change of scale along each axis."""
+    shift: float = bounded(0.0, 0, 1)
+    """Largest shift, as a share of the side."""
+    elastic: float = bounded(0.0, 0, 1)
+    """Largest smooth local displacement, as a share of the side."""
+    flip: bool = False
+    """Mirror half of the images, keeping their class."""
+    chance: float = bounded(1.0, 0, 1)
+    """Probability of each affine change."""

@@ -1,0 +1,1 @@
+"""tensorflow-datasets: the built-in builders, their archives, and reading records."""

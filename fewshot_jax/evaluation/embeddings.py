@@ -1,0 +1,108 @@
+"""`evaluate`: few-shot accuracy of anyone's embeddings."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import chex
+import numpy as np
+
+from fewshot_jax._runtime.checks import explained
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation import trials
+from fewshot_jax.evaluation.trials import Compare, Outcome
+
+_MIN_EPISODES, _MAX_DRAWS = 30, 2_000_000_000
+
+
+def _classes(labels: np.ndarray, groups: np.ndarray | None) -> Dataset:
+    data = Dataset.named(labels, labels)
+    if groups is None:
+        return data
+    names, numbers = np.unique(groups, return_inverse=True)
+    # A label that recurs in another group, as "character01" does, is another class there.
+    pairs, classes = np.unique(data.labels * np.int64(len(names)) + numbers, return_inverse=True)
+    return replace(
+        data,
+        labels=classes,
+        class_names=tuple(data.class_names[i] for i in pairs // len(names)),
+        alphabets=tuple(map(str, names[pairs % len(names)])),
+    )
+
+
+def evaluate(
+    embeddings: Any,
+    labels: Any,
+    *,
+    ways: int = 20,
+    shots: int = 1,
+    episodes: int = 1000,
+    groups: Any = None,
+    seed: int = 0,
+    compare: Compare | None = None,
+) -> Outcome:
+    """Draw episodes of `ways` classes, and name one query of each from `shots` examples a class.
+
+    A class scores its examples' mean cosine to the query, and ties share the credit.
+
+    Args:
+        embeddings, labels: (n, width) and (n,).
+        groups: (n,), such as each row's alphabet. An episode's classes then share a group.
+        compare: in the cosine's place: from (e, n, width) and (e, m, width) to (e, n, m).
+
+    Returns:
+        `accuracy` from 0 to 1; `interval`, such that accuracy ± interval holds the 95% interval
+        over classes and examples; and the `episodes` with their `scores`.
+
+    >>> evaluate(np.eye(3).repeat(2, 0), list("aabbcc"), ways=3).accuracy
+    1.0
+    """
+    x, labels = np.asarray(embeddings), np.asarray(labels)
+    groups = groups if groups is None else np.asarray(groups)
+    columns = {"labels": labels} | ({} if groups is None else {"groups": groups})
+    shapes = ", ".join(f"`{name}` {each.shape}" for name, each in columns.items())
+    with explained(
+        lambda: f"`embeddings` has shape {x.shape}, {shapes}; they need (n, width), (n,)."
+    ):
+        chex.assert_rank(x, 2)
+        chex.assert_shape(list(columns.values()), (len(x),))
+        chex.assert_scalar_positive(x.size)
+    for name, value, least in (("ways", ways, 2), ("shots", shots, 1), ("episodes", episodes, 2)):
+        if not isinstance(value, Integral) or value < least:
+            raise FewshotError(f"`{name}` must be a whole number, at least {least}, not {value}.")
+    if episodes * ways * max(ways, shots) > _MAX_DRAWS:
+        raise FewshotError(f"episodes × ways × max(ways, shots) may be {_MAX_DRAWS:,} at most.")
+    if compare is None:
+        x = x.astype(np.promote_types(x.dtype if x.dtype.kind == "f" else "f", np.float32))
+        with np.errstate(invalid="ignore"):
+            x /= np.maximum(np.abs(x).max(1, keepdims=True), np.finfo(x.dtype).tiny)
+            x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 0.5)
+    protocol: trials.Protocol = "unstructured" if groups is None else "within-alphabet"
+    drawn = trials.draw(_classes(labels, groups), protocol, ways, shots, episodes * ways, seed)
+    return trials.outcome(compare or (lambda queries, support: queries @ support.mT), x, drawn)
+
+
+def by_protocol(
+    compare: Compare,
+    embeddings: np.ndarray,
+    data: Dataset,
+    ways: int,
+    shots: int = 1,
+    count: int = 10_000,
+    seed: int = 0,
+) -> dict[str, Outcome]:
+    """`evaluate` for about `count` trials, under each protocol that the data set allows."""
+    sizes = {"ways": ways, "shots": shots, "episodes": max(-(-count // ways), _MIN_EPISODES)}
+    alphabets = data.alphabets and np.array(data.alphabets)[data.labels]
+    return {
+        protocol: evaluate(
+            embeddings,
+            np.array(data.class_names)[data.labels],
+            groups=alphabets if protocol == "within-alphabet" else None,
+            seed=seed,
+            compare=compare,
+            **sizes,
+        )
+        for protocol in trials.protocols(data)
+    }

@@ -1,0 +1,34 @@
+"""Answers about new images, in one form for galleries and classifiers."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fewshot_jax.inference.galleries.class_scores import best_classes
+
+if TYPE_CHECKING:
+    from fewshot_jax.inference.classifier import Classifier
+
+
+class Prediction(NamedTuple):
+    label: str | int
+    confidence: float  # the estimated chance that `label` is right
+    known: bool
+    runners_up: list[tuple[str | int, float]]
+    nearest: list[int]  # for a gallery: the nearest example of `label`, then of each runner-up
+
+
+def classify(
+    model: "Classifier",
+    embeddings: np.ndarray,
+    runners_up: int,
+    false_accept_rate: float | None = None,
+) -> list[Prediction]:
+    count = min(1 + runners_up, len(model.class_names))
+    orders, confidences = best_classes(model.probabilities(embeddings), count)
+    known = model.known(embeddings, false_accept_rate).tolist()
+    answers = []
+    for order, row, passes in zip(orders, confidences.tolist(), known, strict=True):
+        best, *others = zip((model.class_names[i] for i in order), row, strict=True)
+        answers.append(Prediction(*best, passes, [*others], []))
+    return answers

@@ -1,0 +1,1 @@
+"""Galleries: their examples and file, and the rule that answers from them."""

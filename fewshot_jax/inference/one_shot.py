@@ -1,0 +1,35 @@
+"""A trained model that compares images."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from fewshot_jax._runtime import storage
+from fewshot_jax.evaluation.calibration import Calibration
+from fewshot_jax.inference.saved_model import Model
+from fewshot_jax.models import embedding
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class OneShotModel(Model):
+    """Says how alike two images are. Its head is "cosine", "l1" or "l2"."""
+
+    calibration: Calibration | None = None
+
+    def compare(self, queries: np.ndarray, support: np.ndarray) -> np.ndarray:
+        """Scores (e, n, m) between embeddings (e, n, width) and (e, m, width), for e episodes."""
+        if self.head == "cosine":  # The embeddings have unit length already.
+            return queries @ support.mT
+        return np.asarray(embedding.compare_episodes(self.head, self.head_arrays, queries, support))
+
+    def scores(self, queries: Any, support: Any) -> np.ndarray:
+        """(queries, support) scores between two sets of images; higher is more alike."""
+        return self.compare(self.embed(queries)[None], self.embed(support)[None])[0]
+
+    def no_examples(self) -> storage.Arrays:
+        """The columns of an empty gallery."""
+        return {"embeddings": self.embed([]), "images": self.prepare([])}
+
+    def _own_header(self) -> dict[str, Any]:
+        return {"calibration": self.calibration and asdict(self.calibration)}

@@ -1,0 +1,141 @@
+"""What every trained model of images has: a network, its preprocessing, and its file."""
+
+import os
+import re
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from fewshot_jax._runtime import storage
+from fewshot_jax.data import images as image_io
+from fewshot_jax.data.dataset import Images
+from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.models import embedding, networks
+
+SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
+FILE_NAME = "model.safetensors"
+_EXPORT_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Model:
+    """An encoder with its preprocessing, and the classes that it was trained on."""
+
+    network: Any  # a kind that `models.networks` can name
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+    variables: dict[str, Any]
+    head: str
+    head_arrays: dict[str, np.ndarray]
+    views: int = 1
+    training: dict[str, Any] = field(default_factory=dict)
+    path: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}, {self.head} head>"
+
+    @property
+    def name(self) -> str:
+        return "the shipped encoder" if self.path == SHIPPED else str(self.path or "(not saved)")
+
+    @property
+    def has_numbered_classes(self) -> bool:
+        return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.class_names)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for models that embed and score alike, whatever their calibration."""
+        spec = [networks.describe(self.network), asdict(self.preprocessing), self.head, self.views]
+        return storage.digest(spec, self._arrays())
+
+    @cached_property
+    def _weights_on(self) -> Any:
+        variables = getattr(self.network, "for_inference", dict)(self.variables)
+        return embedding.on_each_device((variables, self.head_arrays.get("whitening")))
+
+    def _embed_batch(self, weights: Any, images: Any) -> jax.Array:
+        spec = self.network, self.views, self.head == "cosine"
+        return embedding.embed_batch(*spec, weights, images)
+
+    def _embed(self, read: Any, count: int) -> np.ndarray:
+        def embed(device: Any, images: np.ndarray) -> jax.Array:
+            return self._embed_batch(self._weights_on(device), images)
+
+        sizes = embedding.batch_sizes(self.preprocessing.size, self.views)
+        return embedding.in_batches(embed, read, count, sizes)
+
+    def embed(self, images: Any) -> np.ndarray:
+        """(n, width) embeddings of a uint8 array (n, h, w[, c]), or of paths or Pillow images."""
+        items = image_io.as_sequence(images)
+        numbers = range(len(items))
+        return self._embed(
+            lambda part: image_io.prepare(items[part], self.preprocessing, numbers[part]),
+            len(items),
+        )
+
+    def embed_readable(self, images: Any) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+        """Embeddings, prepared images, and the cause for each unusable image, by its void row."""
+        items, style = image_io.as_sequence(images), self.preprocessing
+        prepared = np.zeros((len(items), style.size, style.size, style.channels), np.uint8)
+        problems = {}
+
+        def read(part: slice) -> np.ndarray:
+            for index in range(len(items))[part]:
+                try:
+                    prepared[index] = image_io.prepare([items[index]], style, [index])[0]
+                except FewshotError as error:
+                    problems[index] = str(error)
+            return prepared[part]
+
+        return self._embed(read, len(items)), prepared, problems
+
+    def embed_prepared(self, images: Images) -> np.ndarray:
+        """`embed` for images that `prepare` has already been applied to."""
+        return self._embed(images.__getitem__, len(images))
+
+    def prepare(self, images: Any) -> np.ndarray:
+        """The images as the encoder sees them: uint8 (n, size, size, channels)."""
+        return image_io.prepare(images, self.preprocessing)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write `embed_prepared`, for any batch size, as a `jax.export` file with its weights."""
+        if (suffix := Path(path).suffix).lower() not in _EXPORT_SUFFIXES:
+            raise FewshotError(
+                f"An export is a jax.export file, not {suffix}: name it {Path(path).stem}.jax."
+            )
+        size, channels = self.preprocessing.size, self.preprocessing.channels
+        shape = (*jax.export.symbolic_shape("n"), size, size, channels)
+        weights = self.variables, self.head_arrays.get("whitening")
+        exporter = jax.export.export(
+            jax.jit(partial(self._embed_batch, weights)), platforms=("cpu", "cuda", "tpu")
+        )
+        exported = exporter(jax.ShapeDtypeStruct(shape, np.uint8))
+        storage.write_atomically(Path(path), bytes(exported.serialize()))
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        tree = traverse_util.flatten_dict({**self.variables, "head": self.head_arrays}, sep="/")
+        return {name: np.asarray(array) for name, array in tree.items()}
+
+    def _own_header(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def to_parts(self) -> tuple[dict[str, Any], storage.Arrays]:
+        """The file's header and arrays."""
+        header = {
+            "network": networks.describe(self.network),
+            "preprocessing": asdict(self.preprocessing),
+            "class_names": self.class_names,
+            "head": self.head,
+            "views": self.views,
+            "training": self.training,
+        }
+        return header | self._own_header(), self._arrays()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        storage.save(Path(path), "model", *self.to_parts())

@@ -1,0 +1,82 @@
+"""Embedding any number of rows with a bounded number of compilations."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from fewshot_jax import losses
+from fewshot_jax.data.augment import all_orientations
+from fewshot_jax.models.heads import pair_logits
+
+_BATCH_PIXELS = 128 * 32 * 32
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def embed_batch(network: nn.Module, views: int, unit: bool, weights: Any, images: Array) -> Array:
+    """uint8 (n, side, side, c) → (n, views × features), of unit length if `unit`."""
+    variables, whitening = weights
+    x = images / np.float32(255)
+    if views > 1:
+        x = all_orientations(x).reshape(-1, *x.shape[1:])
+    with jax.default_matmul_precision("highest"):
+        features: Any = network.apply(variables, x)
+        features = features if whitening is None else features @ whitening
+    features = losses.normalize(features) / views**0.5 if unit else features
+    return features.reshape(images.shape[0], -1)
+
+
+def batch_sizes(side: int, views: int) -> list[int]:
+    """The only sizes that are compiled, smallest first."""
+    largest = max(_BATCH_PIXELS // side**2, 16) // views
+    return sorted({1, max(largest // 8, 1), largest})
+
+
+def on_each_device(weights: Any) -> Callable[[Any], Any]:
+    """From a device to the weights there, which are copied once."""
+
+    @functools.cache
+    def placed(device: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(weights, device)
+
+    return placed
+
+
+def in_batches(
+    embed: Callable[[Any, Any], Any], read: Callable[[slice], Any], count: int, sizes: list[int]
+) -> Any:
+    """`embed(device, batch)` over `count` rows. Devices take turns while the host reads on."""
+    result, devices = None, jax.local_devices()
+    running: collections.deque[tuple[int, Any]] = collections.deque()
+
+    def padded(x: np.ndarray) -> np.ndarray:
+        size = next(size for size in sizes if size >= len(x))
+        return x if size == len(x) else np.resize(x, (size, *x.shape[1:]))
+
+    for start, device in zip(range(0, max(count, 1), sizes[-1]), itertools.cycle(devices)):
+        batch = jax.tree.map(padded, read(slice(start, start + sizes[-1])))
+        outputs = (
+            embed(device, batch)
+            if count
+            else jax.eval_shape(lambda x, d=device: embed(d, x), batch)
+        )
+        if result is None:
+            result = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), outputs)
+        running.append((start, outputs))
+        while count and len(running) > (2 * len(devices) if start + sizes[-1] < count else 0):
+            first, outputs = running.popleft()
+            for whole, part in zip(*map(jax.tree.leaves, (result, outputs)), strict=True):
+                whole[first : first + len(part)] = np.asarray(part)[: count - first]
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def compare_episodes(head: str, params: Any, queries: Array, support: Array) -> Array:
+    return jax.vmap(functools.partial(pair_logits, head, params))(queries, support)

@@ -1,0 +1,54 @@
+"""How a saved model names its network.
+
+A kind of network is a file in this package with a module called `Network`, whose fields are plain
+values or settings. A file on disk only ever picks one of those; any other must be supplied.
+"""
+
+import dataclasses
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+
+from fewshot_jax.errors import FewshotError
+
+_PACKAGE = "fewshot_jax.models"
+
+
+def _kind(name: str) -> Any:
+    if name not in {each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)])}:
+        return None
+    return getattr(importlib.import_module(f"{_PACKAGE}.{name}"), "Network", None)
+
+
+def describe(module: nn.Module) -> dict[str, Any]:
+    kind = type(module)
+    package, _, name = kind.__module__.rpartition(".")
+    if package != _PACKAGE or _kind(name) is not kind:
+        return {"name": None, "class": kind.__name__}
+    fields = (each.name for each in dataclasses.fields(module))
+    values = {key: getattr(module, key) for key in fields if key not in ("parent", "name")}
+    plain = {k: vars(v) if dataclasses.is_dataclass(v) else v for k, v in values.items()}
+    return {"name": name, "config": plain}
+
+
+def _restored(value: Any, kind: Any = None) -> Any:
+    if isinstance(value, dict):
+        return kind(**{key: _restored(each) for key, each in value.items()})
+    return tuple(map(_restored, value)) if isinstance(value, list) else value
+
+
+def build(description: dict[str, Any], supplied: nn.Module | None = None) -> nn.Module:
+    if (name := description["name"]) is None:
+        if supplied is None:
+            raise FewshotError(
+                f"This was made with your own module, {description['class']}. Open it in Python, "
+                "and pass that as `module`."
+            )
+        return supplied
+    if (kind := _kind(name)) is None:
+        raise FewshotError(f"This release has no network named {name!r}. Upgrade fewshot-jax.")
+    types = {each.name: each.type for each in dataclasses.fields(kind)}
+    return kind(**{k: _restored(v, types[k]) for k, v in description["config"].items()})

@@ -1,0 +1,135 @@
+"""The named recipes, and how they adapt to data other than MNIST and Omniglot."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fewshot_jax.data.settings import Augmentation, Preprocessing
+from fewshot_jax.models.settings import Architecture
+from fewshot_jax.recipes.settings import MCRRecipe, Optimization, Recipe, SiameseRecipe
+
+if TYPE_CHECKING:
+    from fewshot_jax.data.sources import Source
+    from fewshot_jax.inference.saved_model import Model
+
+AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+
+_MCR_FAST = MCRRecipe(
+    Architecture(("32x5p", "64x3p", "96x3"), 16, 128, "valid", initializer="small-output"),
+    Preprocessing(28, 1, "digits"),
+    Augmentation(rotation=8, shear=0.05, zoom=0.08, shift=0.05),
+    Optimization("muon", 1e-2, weight_decay=0.05),
+    epochs=3,
+)
+MCR = {
+    "fast": _MCR_FAST,
+    "sprint": _MCR_FAST.updated(
+        layers=("24x5p", "48x3p", "64x3"),
+        augmentation=Augmentation(rotation=5, zoom=0.05, shift=0.03),
+        epochs=0.5,
+        learning_rate=2e-2,
+    ),
+    "best": _MCR_FAST.updated(
+        layers=("32x5p", "64x3", "64x3p", "128x3", "128x3p"),
+        padding="same",
+        rotation=12,
+        zoom=0.12,
+        elastic=0.04,
+        epochs=15,
+    ),
+    "paper": MCRRecipe(
+        Architecture(("32x3", "64x3p"), 128, padding="valid", batch_norm=False, dropout=0.25),
+        optimization=Optimization("adadelta", 1.0),
+        epochs=12,
+        center=False,
+        label_table="learned",
+    ),
+}
+
+_SIAMESE_FAST = SiameseRecipe(
+    Architecture(("32x5p", "64x3p", "96x3", "128x3p", "128x3"), 192, output="norm"),
+    Preprocessing(32, 1, "strokes"),
+    Augmentation(rotation=8, shear=0.1, zoom=0.1, shift=0.05, elastic=0.03),
+    Optimization("muon", 7e-3, weight_decay=0.2),
+    loss="supcon",
+    alphabets=4,
+    orientations=8,
+    views=8,
+    whiten=0.9,
+    steps=2500,
+    validate_every=500,
+)
+SIAMESE = {
+    "fast": _SIAMESE_FAST,
+    "best": _SIAMESE_FAST.updated(
+        layers=("32x5p", "96x3p", "128x3", "128x3", "160x3p"), steps=7000, validate_every=1000
+    ),
+    "koch": SiameseRecipe(
+        Architecture(
+            ("64x10p", "128x7p", "128x4p", "256x4"),
+            4096,
+            padding="valid",
+            batch_norm=False,
+            output="sigmoid",
+            initializer="koch",
+        ),
+        Preprocessing(105),
+        optimization=Optimization("sgd", 1e-3, period=5000, conv_penalty=2e-4, dense_penalty=1e-3),
+        batch_size=64,
+        loss="pair",
+        head="l2",
+        steps=500_000,
+        validate_every=500,
+        keep_best=True,
+    ),
+}
+
+# The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
+KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
+
+_REFERENCES = (MCR["paper"], SIAMESE["koch"])
+_MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
+_MAX_PHOTO_SIDE = 48
+_MIN_STEPS = 400
+_MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
+
+
+def _for_photos(recipe: Recipe, source: "Source") -> Any:
+    """Nothing that suits only ink: no redrawing or elastic jitter, and no invented classes."""
+    size = min(max(source.side, 16), _MAX_PHOTO_SIDE)
+    recipe = recipe.updated(
+        preprocessing=Preprocessing(size, source.channels),
+        augmentation=Augmentation(rotation=3, zoom=0.05, shift=0.05),
+    )
+    if isinstance(recipe, SiameseRecipe):
+        return recipe.updated(orientations=1, views=1, composites=0)
+    assert isinstance(recipe, MCRRecipe)
+    layers = ("32x3p", "64x3", "64x3p", "96x3p")
+    return recipe.updated(layers=layers, padding="same", epochs=2 * recipe.epochs)
+
+
+def _for_classes(recipe: MCRRecipe, classes: int) -> Any:
+    """The H-score gives each class a direction of its own, so it needs about as many features."""
+    spec, width = recipe.architecture, min(1 << (classes - 1).bit_length(), _MAX_FEATURES)
+    return recipe.updated(features=max(spec.features, width), hidden=max(spec.hidden, width))
+
+
+def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) -> AnyRecipe:
+    """The recipe's defaults for this data, and for fine-tuning `init` if that is given."""
+    if any(recipe == reference for reference in _REFERENCES):
+        recipe = recipe.updated(channels=source.channels)
+    else:
+        if source.kind == "photo" or source.side < _MIN_INK_SIDE:
+            recipe = _for_photos(recipe, source)
+        if isinstance(recipe, MCRRecipe) and source.name != "mnist":
+            batches = -(-source.count // recipe.batch_size)
+            recipe = recipe.updated(epochs=max(recipe.epochs, _MIN_STEPS // batches))
+            recipe = _for_classes(recipe, source.classes)
+    if init is None:
+        return recipe.updated(white=source.white)
+    # Ink framing is part of what an encoder has learned, but makes nonsense of photographs.
+    framing = init.preprocessing.framing if source.kind == "ink" else "pixels"
+    recipe = recipe.updated(
+        architecture=init.network.architecture,
+        preprocessing=init.preprocessing.updated(framing=framing, white=source.white),
+        learning_rate=recipe.optimization.learning_rate / 4,
+    )
+    return recipe.updated(steps=_MIN_STEPS) if isinstance(recipe, SiameseRecipe) else recipe

@@ -1,0 +1,77 @@
+"""From trained weights to a `Classifier`: its g, its confidence, and what it calls known."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fewshot_jax import mcr
+from fewshot_jax.data import splits
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation import confidence, strangers
+from fewshot_jax.inference.classifier import Classifier
+from fewshot_jax.models.cnn import Encoder
+from fewshot_jax.recipes.settings import MCRRecipe
+from fewshot_jax.training.api import Trained
+
+_HEAD_FITTING_IMAGES = 5000
+_MAX_CALIBRATION_IMAGES = 3000
+
+
+def _sample(data: Dataset, count: int) -> Dataset:
+    return data.where(splits.stratified(data, count))
+
+
+def finite_features(model: Classifier, data: Dataset) -> np.ndarray:
+    features = model.embed_prepared(data.images)
+    if not np.isfinite(features).all():
+        raise FewshotError("The model gives NaN or infinite scores, so no accuracy can be stated.")
+    return features
+
+
+def build(
+    recipe: MCRRecipe,
+    loss: str,
+    train: Dataset,
+    calibration: Dataset | None,
+    trained: Trained,
+    training: dict[str, Any],
+) -> Classifier:
+    """The model. Without `calibration` images, only its best class can be relied on."""
+    model = Classifier(
+        network=Encoder(recipe.architecture),
+        preprocessing=recipe.preprocessing,
+        class_names=train.class_names,
+        variables=trained.variables,
+        head=loss,
+        head_arrays=trained.loss_variables["params"],
+        training=training,
+    )
+    learned, prior = recipe.label_table == "learned", train.counts / len(train)
+    sample = _sample(train, len(train) if learned else max(_HEAD_FITTING_IMAGES, 20 * len(prior)))
+    features = finite_features(model, sample)
+    if loss == "hscore":
+        table = trained.loss_variables["params"]["table"]
+        head = mcr.LabelModel(features.mean(0), table - prior @ table, prior)
+        if not learned:
+            present, fitted = prior > 0, mcr.best_g(features, sample.labels, shrinkage=1e-3)
+            head = mcr.LabelModel(fitted.mean, np.zeros_like(table), np.zeros_like(prior))
+            head.g[present], head.prior[present] = fitted.g, fitted.prior
+        model = replace(model, head_arrays={k: v.astype("f4") for k, v in head._asdict().items()})
+    if calibration is None:
+        return model
+
+    unseen = _sample(calibration, _MAX_CALIBRATION_IMAGES)
+    unseen_features = finite_features(model, unseen)
+    splices = strangers.spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
+    blanks, noise = strangers.void_images(recipe.preprocessing)
+    voids = np.concatenate([blanks, model.embed_readable(noise)[1]])
+    made = np.split(model.embed_prepared(np.concatenate([splices, voids])), [len(splices)])
+    return replace(
+        model,
+        sharpness=confidence.fit_sharpness(model.class_scores(unseen_features), unseen.labels),
+        neighbourhoods=strangers.fit(
+            (features, sample.labels), (unseen_features, unseen.labels), len(prior), *made
+        ),
+    )

@@ -1,0 +1,88 @@
+"""From a recipe and its data to the network, loss, batches and optimiser that `train` takes."""
+
+import flax.linen as nn
+import jax
+from jax import Array
+
+from fewshot_jax._runtime import backend
+from fewshot_jax.data import samplers
+from fewshot_jax.data.augment import augment
+from fewshot_jax.data.composites import with_composites
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.samplers import Sampler
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.models.cnn import Encoder
+from fewshot_jax.models.heads import LabelHScore, LogLoss
+from fewshot_jax.models.modes import TrainingRows
+from fewshot_jax.recipes import memory
+from fewshot_jax.recipes.optimizer import build_optimizer
+from fewshot_jax.recipes.settings import MCRRecipe, Recipe, SiameseRecipe
+from fewshot_jax.recipes.siamese_losses import SiameseObjective
+from fewshot_jax.training import devices
+from fewshot_jax.training.settings import MAX_STEPS
+from fewshot_jax.training.task import Task
+
+
+def require_room(recipe: Recipe, table_rows: int = 0) -> None:
+    """Refuse a recipe that these devices cannot hold."""
+    layers, room = recipe.architecture.convolutions, backend.memory_each()
+    memory.require(recipe.flat(), layers, room, jax.device_count(), table_rows)
+
+
+def _task(
+    recipe: Recipe, loss: nn.Module, data: Dataset, steps: int, sampler: Sampler, turns: bool
+) -> Task:
+    def jitter(images: Array, training_rows: TrainingRows) -> Array:
+        orientations = training_rows.orientations if turns else None
+        return augment(recipe.augmentation, images, training_rows.seeds, orientations)
+
+    # Sharing out Muon's work needs a branch, for which an accelerator would ask the host.
+    optimizer = build_optimizer(
+        recipe.optimization, steps, devices.AXIS if backend.is_cpu() else None
+    )
+    network = Encoder(recipe.architecture, recipe.precision)
+    return Task(
+        network,
+        loss,
+        data.images,
+        data.labels,
+        steps,
+        recipe.batch_size,
+        optimizer,
+        sampler,
+        jitter,
+        recipe.seed,
+    )
+
+
+def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
+    classes = len(data.class_names)
+    require_room(recipe, classes)
+    steps = recipe.steps or max(1, round(recipe.epochs * -(-len(data) // recipe.batch_size)))
+    if steps > MAX_STEPS:
+        raise FewshotError(f"--epochs makes {steps:,} steps here; the limit is {MAX_STEPS:,}.")
+    head = (
+        LabelHScore(classes, recipe.center, recipe.nested) if loss == "hscore" else LogLoss(classes)
+    )
+    return _task(
+        recipe, head, data, steps, samplers.epochs(data, recipe.batch_size, recipe.seed), False
+    )
+
+
+def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
+    size, turns = recipe.batch_size, recipe.orientations
+    learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
+    require_room(recipe, learns_table * len(data.class_names) * (1 + recipe.composites) * turns)
+    if recipe.composites:
+        data = with_composites(data, recipe.composites, recipe.seed)
+    if not learns_table and recipe.examples < 2:
+        raise FewshotError(
+            f"--loss {recipe.loss} compares classmates: it needs --examples 2 or more."
+        )
+
+    if recipe.loss in ("pair", "contrastive"):
+        sample = samplers.pairs(data, size, recipe.pairs, recipe.copies, turns, recipe.seed)
+    else:
+        sample = samplers.classes(data, size, recipe.examples, turns, recipe.alphabets, recipe.seed)
+    loss = SiameseObjective(recipe, learns_table * len(data.class_names) * turns)
+    return _task(recipe, loss, data, recipe.steps, sample, turns > 1)

@@ -1,0 +1,127 @@
+"""`train-mcr`: the H-score classifier and its log-loss baseline."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fewshot_jax.data import splits
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.sources import Source
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation import trials
+from fewshot_jax.inference.classifier import Classifier
+from fewshot_jax.inference.saved_model import FILE_NAME
+from fewshot_jax.recipes import classifier, stages, upgrade
+from fewshot_jax.recipes.settings import MCRRecipe
+from fewshot_jax.recipes.tasks import classifier_task, require_room
+from fewshot_jax.reporting import sections, tables
+from fewshot_jax.reporting.page import Section
+from fewshot_jax.training.api import Trained
+from fewshot_jax.training.runs import Stage
+from fewshot_jax.training.settings import RunOptions
+
+_CALIBRATION_IMAGES, _CALIBRATION_SHARE = 1000, 0.1
+
+
+def _predict(model: Classifier, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities, and which answers are right."""
+    probabilities = model.probabilities(classifier.finite_features(model, data))
+    return probabilities, probabilities.argmax(1) == data.labels
+
+
+def _collapse_warnings(loss: str, right: np.ndarray, data: Dataset) -> list[str]:
+    """Each class counts the same, so always naming the largest is no better than chance."""
+    present = data.counts > 0
+    counts = data.counts[present]
+    recalls = np.bincount(data.labels, right, len(present))[present] / counts
+    name, images = f"the {tables.LOSS_NAMES[loss]} model", len(counts) ** 2 / np.sum(1 / counts)
+    return stages.collapse_warnings(name, recalls.mean(), 1 / max(len(counts), 2), images)
+
+
+def _load(
+    recipe: MCRRecipe, source: Source, stream: bool, train_on_all: bool
+) -> tuple[splits.Split, Dataset]:
+    """The split, and the images to calibrate on, which are never the test set's."""
+    split = splits.by_image(source, recipe.preprocessing, recipe.holdout, stream)
+    data, classes = split.train, int(np.count_nonzero(split.train.counts))
+    unseen = split.validation if split.role == "test" else split.held_out
+    if unseen is None and (recipe.validate_every or recipe.keep_best):
+        raise FewshotError(
+            "Validation must not use the test set: add --holdout 10000, for example."
+        )
+    count, seed = len(data), 0
+    if recipe.samples is not None:
+        if not classes <= recipe.samples <= len(data):
+            raise FewshotError(
+                f"--samples must be from {classes} to {len(data)} for {source.name}."
+            )
+        count, seed = recipe.samples, recipe.seed
+    elif unseen is None and not train_on_all:
+        wanted = min(max(_CALIBRATION_IMAGES, classes), round(_CALIBRATION_SHARE * len(data)))
+        count = max(len(data) - wanted, classes)
+    if count == len(data):
+        return split, unseen or data
+    kept = splits.stratified(data, count, seed)
+    train, text = data.where(kept), f"{count:,} of {split.description}"
+    if unseen is None:
+        unseen = data.where(~kept).apart_from(train)
+        text += "; the other training images are for calibration"
+    return split._replace(train=train, description=text), unseen or train
+
+
+def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[str, Any] | None:
+    """Train, score the held-out images, and fill the run's folder. Returns the results."""
+    begun = upgrade.format_1_recipe(recipe, source, options)
+    recipe = begun or recipe
+    require_room(recipe)
+    as_in_the_paper = source.name == "mnist" and recipe.label_table == "learned"
+    split, unseen = _load(recipe, source, options.stream, as_in_the_paper or bool(begun))
+    train, held_out = split.train, split.held_out
+    losses = ["hscore", "logloss"] if recipe.loss == "both" else [recipe.loss]
+    tasks = {loss: classifier_task(recipe, loss, train) for loss in losses}
+
+    def validate(loss: str, trained: Trained) -> dict[str, float]:
+        model = classifier.build(recipe, loss, train, None, trained, {})
+        return {"validation": float(_predict(model, unseen)[1].mean())}
+
+    with stages.training_run(
+        "train-mcr", recipe, tasks[losses[0]].steps, source, split, options
+    ) as run:
+        models: dict[str, Classifier] = {}
+        for loss, task in tasks.items():
+            file_name = f"{loss}.safetensors" if models else FILE_NAME
+            build = partial(classifier.build, recipe, loss, train, unseen)
+            models[loss] = stages.train_or_reopen(
+                recipe, task, Stage(run, loss), file_name, partial(validate, loss), build
+            )
+        if run.folder is None:
+            return None
+
+        results: dict[str, Any] = {
+            "dataset": source.name,
+            "data": split.description,
+            "split": split.role,
+            "images": len(held_out),
+            "models": {},
+            "warnings": [],
+        }
+        probabilities = {}
+        for loss, model in models.items():
+            probabilities[loss], right = _predict(model, held_out)
+            results["models"][loss] = {
+                "accuracy": trials.proportion(right)._asdict(),
+                "seconds": model.training["seconds"],
+            }
+            results["warnings"] += _collapse_warnings(loss, right, held_out)
+
+        def report() -> list[Section]:
+            parts: list[Section] = [
+                *tables.classifier_tables(results),
+                sections.curves(run.metrics()),
+            ]
+            for loss, values in probabilities.items():
+                parts += sections.classifier_mistakes(tables.LOSS_NAMES[loss], held_out, values)
+            return parts
+
+        return stages.finish(run, results, report)

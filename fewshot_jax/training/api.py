@@ -1,0 +1,196 @@
+"""`train`: from a caller's module, loss and arrays to the one loop."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from fewshot_jax import optim
+from fewshot_jax._runtime import storage
+from fewshot_jax.data import rows, samplers
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.models.embedder import Embedder
+from fewshot_jax.training import devices, loop
+from fewshot_jax.training.runs import Run, Stage, open_run
+from fewshot_jax.training.settings import MAX_STEPS, RunOptions
+from fewshot_jax.training.step import Weights
+from fewshot_jax.training.task import Task
+
+_DEFAULT_RATE, _VALIDATIONS, _SAMPLE_ROWS = 3e-3, 10, 256
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Trained(Embedder):
+    """A module with its `variables`: it can `embed`, `save` itself, and serve a `Gallery`."""
+
+    loss_variables: dict[str, Any]
+    history: list[dict[str, Any]]  # a line for each logged step: "step", "loss", and the rest
+    seconds: float = 0.0
+
+
+def _whole_number(name: str, value: Any, low: int, high: int) -> int:
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise FewshotError(f"`{name}` must be a whole number from {low} to {high:,}, not {value}.")
+    return int(value)
+
+
+def _usable(labels: np.ndarray) -> np.ndarray:
+    """Names, and numbers too wide for JAX, become their places in sorted order."""
+    narrow = jax.dtypes.canonicalize_dtype(labels.dtype) if labels.dtype.kind in "iu" else None
+    if labels.dtype.kind in "OUS" or (narrow and (labels.astype(narrow) != labels).any()):
+        return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+    return labels
+
+
+def _by_class(labels: Any, size: int, examples: int, seed: int) -> samplers.Sampler:
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1:
+        raise FewshotError("`examples_per_class` needs `labels` of shape (rows,).")
+    examples = _whole_number("examples_per_class", examples, 1, size)
+    return samplers.classes(Dataset.named(labels, labels), size, examples, 1, 0, seed)
+
+
+@contextlib.contextmanager
+def _in_pythons_words() -> Iterator[None]:
+    """The samplers' and the folder's messages name the command line's flags."""
+
+    def argument(flag: re.Match[str]) -> str:
+        return f"`{'examples_per_class' if flag[1] == 'examples' else flag[1].replace('-', '_')}`"
+
+    try:
+        yield
+    except FewshotError as error:
+        error.args = (re.sub(r"(?<![\w/-])--([a-z-]+)", argument, str(error)),)
+        raise
+
+
+def _identity(task: Task, examples_per_class: int | None) -> dict[str, Any]:
+    """What a later call must repeat to resume."""
+    data = jax.tree.leaves((task.inputs, task.labels))
+    # Enough of a huge or lazy array to notice another, without reading it all.
+    some = {
+        str(i): x[:: max(getattr(x, "nbytes", len(x) << 22) >> 30, 1)] for i, x in enumerate(data)
+    }
+    return {
+        "command": "train",
+        "data": storage.digest("", some)[:12],
+        **{name: getattr(task, name) for name in ("steps", "batch_size", "seed")},
+        "examples_per_class": examples_per_class,
+        "first_steps": loop.first_steps(task),
+    }
+
+
+def train(
+    module: nn.Module,
+    loss: Any,
+    inputs: Any,
+    labels: Any = None,
+    *,
+    steps: int,
+    batch_size: int = 128,
+    optimizer: optax.GradientTransformation | None = None,
+    examples_per_class: int | None = None,
+    augment: Callable[..., Any] | None = None,
+    validate: Callable[[Trained], Any] | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | Stage | None = None,
+    validate_every: int | None = None,
+    keep_best: bool = False,
+    sampler: Callable[[int], Any] | None = None,
+    variables: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> Trained:
+    """Train any Linen module on any loss, over every device and host.
+
+    Args:
+        module: called with a batch of `inputs`, and with `train` if it takes that.
+        loss: `loss(features, labels)` of the whole batch: a scalar, or a dict of scalars with the
+            key "loss". The parameters of a Flax module are learned too.
+        inputs, labels: arrays or pytrees of arrays, with a row an example. Labels that are text
+            are numbered in sorted order.
+        steps, batch_size: the batch is the total over all devices, and at most all the rows.
+        optimizer: by default AdamW, warming up to 0.003 and decaying to zero.
+        examples_per_class: draw each batch class by class, this many rows of each.
+        augment: `augment(key, inputs)`, in JAX. Each call gets a batch of one row and its own key.
+        validate: `validate(trained)`: a score, or a dict of them, for the history.
+        out: a folder for checkpoints and the log. The same call resumes from it.
+        validate_every: steps between validations; by default a tenth of them.
+        keep_best: return the weights whose first validation score was highest.
+        sampler: `sampler(step)` gives a batch's row numbers, in place of shuffled epochs.
+        variables: the module's initial variables, for fine-tuning.
+        progress: show progress on stderr.
+
+    >>> from fewshot_jax.models import MLP
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> square = lambda f, y: ((f - y) ** 2).mean()
+    >>> trained = train(MLP((32,), 1), square, x, abs(x), steps=400, progress=False)
+    >>> round(trained.embed([[-0.5]]).item(), 1)
+    0.5
+    """
+    if not isinstance(module, nn.Module):
+        raise FewshotError(f"`module` must be an instance of a Flax Linen module, not {module!r}.")
+    if keep_best and not validate and not isinstance(out, Stage):
+        raise FewshotError("`keep_best` needs `validate`.")
+    inputs = rows.numeric("inputs", inputs)
+    if not (count := rows.count(inputs)):
+        raise FewshotError("`inputs` has no rows.")
+    labels = labels if labels is None else rows.checked("labels", labels, count)
+    steps, seed = (
+        _whole_number("steps", steps, 1, MAX_STEPS),
+        _whole_number("seed", seed, 0, 2**31 - 1),
+    )
+    size = _whole_number("batch_size", batch_size, 1, 2**24)
+
+    with contextlib.ExitStack() as stack:
+        if not isinstance(out, Stage):
+            stack.enter_context(_in_pythons_words())
+        if sampler:
+            sample = samplers.described(sampler, count, size, seed)
+        elif examples_per_class is not None:
+            sample = _by_class(labels, size, examples_per_class, seed)
+        else:
+            sample = samplers.full_batches(count, size := min(size, count), seed)
+        optimizer = optimizer or optax.adamw(optim.warmup_and_decay(_DEFAULT_RATE, steps))
+        labels = jax.tree.map(_usable, labels)
+        task = Task(module, loss, inputs, labels, steps, size, optimizer, sample, augment, seed)
+
+        stage = out if isinstance(out, Stage) else Stage(Run(None, {}, RunOptions()), "train")
+        if isinstance(out, str | os.PathLike):
+            config, options = _identity(task, examples_per_class), RunOptions(Path(out), True)
+            run = (
+                stack.enter_context(open_run(config, options))
+                if devices.is_primary()
+                else stage.run
+            )
+            stage = Stage(run, "train", keeps_last_step=True)
+        spaced = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(int)
+        result = partial(
+            Trained, module=module, inputs=Embedder.describe(rows.take(inputs, spaced))
+        )
+
+        def trained(weights: Weights, seconds: float = 0) -> Trained:
+            learned: Any = {
+                "variables": weights.variables,
+                "loss_variables": weights.loss_variables,
+            }
+            return result(**learned, history=stage.history(), seconds=seconds)
+
+        def scores(weights: Weights) -> dict[str, float]:
+            assert validate
+            found = validate(trained(weights))
+            named = found if isinstance(found, dict) else {"validation": found}
+            return {name: float(score) for name, score in named.items()}
+
+        every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0
+        validation = loop.Validation(scores, every, keep_best)
+        return trained(*loop.run(task, stage, validation, variables, progress))

@@ -1,0 +1,135 @@
+"""Users' own tfds builders and prepared copies."""
+
+import errno
+import json
+import os
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fewshot_jax import FewshotError
+from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.data.sources import open_source
+
+GREY = np.random.default_rng(0).integers(0, 256, (6, 8, 8), np.uint8)
+BUILDER = """
+from pathlib import Path
+import numpy as np
+import tensorflow_datasets as tfds
+
+class {name}(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        label = tfds.features.ClassLabel(num_classes=6)
+        features = dict(image=tfds.features.{feature}, label=label)
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        return dict(train=self._generate_examples())
+
+    def _generate_examples(self):
+        for row in range(6):
+            yield row, dict(image={image}, label=row)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "prepared"))
+    for call in ("socket.socket.connect", "socket.getaddrinfo"):
+        monkeypatch.setattr(call, lambda *_, **__: pytest.fail("reached for the network"))
+
+
+def write_builder(file, name, pictures=None, feature="Image()", image='Path(f"{row}.png")'):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text(BUILDER.format(name=name, feature=feature, image=image))
+    for row, picture in enumerate(pictures or map(Image.fromarray, GREY)):
+        picture.save(f"{row}.png")
+
+
+def assert_holds(name, expected=GREY):
+    data = open_source(name).load("train", Preprocessing(8))
+    assert np.array_equal(data.images[np.argsort(data.labels), ..., 0], expected)
+    return list(data.labels)
+
+
+@pytest.mark.parametrize(
+    ("file", "builder", "name"),
+    [
+        ("beside_us.py", "BesideUs", "beside_us"),
+        ("code/by_path.py", "AnyName", "code/by_path.py"),
+        ("from_new/from_new_dataset_builder.py", "Builder", "from_new"),
+    ],
+)
+def test_a_users_builder_is_found_without_an_import(file, builder, name):
+    write_builder(file, builder)
+    assert_holds(f"tfds:{name}")
+
+
+def test_one_bit_and_palette_files_give_their_colours():
+    pictures = [Image.fromarray(x > 127) for x in GREY[:3]]
+    for x in GREY[3:]:
+        pictures.append(Image.fromarray(255 - x))
+        pictures[-1].putpalette(np.repeat(np.arange(255, -1, -1), 3).tolist())
+    write_builder("modes.py", "Modes", pictures)
+    assert_holds("tfds:modes", [*(GREY[:3] > 127) * 255, *GREY[3:]])
+
+
+def test_deep_files_and_float_tensors_share_one_white():
+    grey = GREY // np.uint8([16, 8, 4, 2, 1, 1])[:, None, None]
+    write_builder("deep.py", "Deep", [Image.fromarray(np.uint16(x) * 257) for x in grey])
+    assert_holds("tfds:deep", grey)
+    np.save("x.npy", np.float32(grey / 255))
+    tensor = "Tensor(shape=(8, 8), dtype=np.float32)"
+    write_builder("floating.py", "Floating", feature=tensor, image='np.load("x.npy")[row]')
+    assert_holds("tfds:floating", grey)
+
+
+def test_a_tfrecord_copy_is_read_where_it_lies():
+    from fewshot_jax.data.tfds.records import Records
+
+    write_builder("recorded.py", "Recorded")
+    records = Records("recorded").splits["train"].__getitems__(list(range(6)))
+    [shard] = Path("prepared").rglob("*.array_record*")
+    shard.unlink()
+    shard = shard.with_name(shard.name.replace("array_record", "tfrecord"))
+    shard.write_bytes(b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records))
+    info = shard.with_name("dataset_info.json")
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"fileFormat": "tfrecord"}))
+    for picture in Path().glob("*.png"):
+        picture.unlink()
+    assert_holds("tfds:recorded")
+    assert_holds("tfds:recorded:1.0.0")  # With a version, tfds goes by the files alone.
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(FewshotError, match="cut off"):
+        open_source("tfds:recorded")
+
+
+@pytest.mark.parametrize("name", ["kaggle:cats", "huggingface:mnist", "no_such_set"])
+def test_no_name_is_looked_up_online(name):
+    with pytest.raises(FewshotError, match=r"tfds:PATH\.py"):
+        open_source(f"tfds:{name}")
+
+
+def test_it_works_without_array_record_or_room_on_disk(monkeypatch, capsys):
+    def full(*_, **__):
+        raise RuntimeError(f"write() failed: {os.strerror(errno.ENOSPC)}")
+
+    write_builder("anywhere.py", "Anywhere")
+    orders = []
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "array_record", None)
+        orders.append(assert_holds("tfds:anywhere"))
+    with monkeypatch.context() as patch:
+        patch.setattr("array_record.python.array_record_module.ArrayRecordWriter", full)
+        orders.append(assert_holds("tfds:anywhere"))
+    with monkeypatch.context() as patch:
+        patch.setenv("TFDS_DATA_DIR", "0.png/not a folder")
+        orders.append(assert_holds("tfds:anywhere"))
+    assert capsys.readouterr().err.count("in memory") == 2
+    assert orders == [assert_holds("tfds:anywhere")] * 3

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from fewshot_jax import FewshotError, evaluate
+
+RNG = np.random.default_rng(0)
+LABELS = np.arange(600) // 20
+
+
+def test_two_way_accuracy_against_its_closed_form():
+    # Along a short arc, the query's own example is nearer if (q − a)² < (q − b)².
+    angles = 0.01 * (np.repeat([0, 2], 5000) + RNG.normal(size=10_000))
+    x = np.c_[np.cos(angles), np.sin(angles)] * RNG.uniform(1, 9, (10_000, 1))
+    first, second = norm.cdf(2 / 2**0.5), norm.cdf(2 / 6**0.5)
+    result = evaluate(x, np.repeat(["a", "b"], 5000), ways=2, episodes=20_000)
+    assert result.accuracy == pytest.approx(first * second + (1 - first) * (1 - second), abs=0.01)
+
+
+def test_ties_share_the_credit_and_a_seed_repeats():
+    assert evaluate(np.ones((600, 3)), LABELS).accuracy == pytest.approx(1 / 20)
+    x = np.eye(30)[LABELS] + RNG.normal(0, 0.4, (600, 30))
+    one, again, other = (evaluate(x, LABELS, seed=seed) for seed in (0, 0, 1))
+    assert one.accuracy == again.accuracy != other.accuracy and 0 < one.interval < 0.1
+    assert evaluate(x, LABELS, shots=5).accuracy > one.accuracy + 0.1
+
+
+def test_groups_keep_an_episode_among_look_alikes():
+    x, groups = np.eye(3)[LABELS // 10], LABELS // 10
+    assert evaluate(x, LABELS, ways=5).accuracy > 0.4
+    assert evaluate(x, LABELS, ways=5, groups=groups).accuracy == pytest.approx(1 / 5)
+    assert evaluate(np.eye(30)[LABELS], LABELS % 10, ways=5, groups=groups).accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": LABELS[:5]}, r"\(600, 2\), `labels` \(5,\)"),
+        ({"groups": [0, 1]}, r"`groups` \(2,\)"),
+        ({"embeddings": np.full((600, 2), np.nan)}, "NaN"),
+        ({"ways": 31}, "30 classes, 1 short"),
+        ({"shots": 20}, "20 images, 1 short"),
+        ({"ways": 1}, "`ways` must be"),
+        ({"episodes": 10**9}, "at most"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(FewshotError, match=message):
+        evaluate(**{"embeddings": np.ones((600, 2)), "labels": LABELS} | options)
