@@ -7,11 +7,17 @@ import numpy as np
 
 from experiments.lab import Record
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.evaluation.trials import mean_and_interval
 from fewshot_jax.inference.galleries import measuring
-from fewshot_jax.inference.galleries.rule import Encoder, Rule
+from fewshot_jax.inference.galleries.rule import Encoder
 from fewshot_jax.reporting.tables import Table
 
 RATES = (0.05, 0.01)
+RULE = (
+    "inference/galleries/[cdmpv]*.py",
+    "inference/galleries/rule.py",
+    "evaluation/calibration.py",
+)
 RULES = ("ours", "nearest example", "class means", "logistic regression")
 
 
@@ -23,16 +29,18 @@ class Pool(NamedTuple):
     groups: Sequence[np.ndarray]
     encoder: Encoder
     asked: np.ndarray | None = None
+    views: np.ndarray | None = None
 
     def draw(self, enrolled: int, shots: int, count: int) -> list[measuring.Trial]:
-        groups = [group for group in self.groups if len(group) > enrolled + 3]
+        roomy = [group for group in self.groups if len(group) > enrolled + 3]
+        groups = roomy or self.groups
         return list(measuring.draw(self.data, groups, enrolled, shots, count, 0, self.asked))
 
 
 def unknowns(pool: Pool, enrolled: int, shots: int, most: int = 200) -> Record:
     count = int(np.clip(3000 / (enrolled * shots**0.2), min(5, most), most))
     trials = iter(pool.draw(enrolled, shots, count))
-    five, one = measuring.measure(pool.embeddings, pool.encoder, trials, RATES)
+    five, one = measuring.measure(pool.embeddings, pool.encoder, trials, RATES, pool.views)
     del five["roc"]
     return five | {"strict": [one["true_accept_rate"], one["false_accept_rate"]], "count": count}
 
@@ -68,8 +76,13 @@ def simpler_answers(x: np.ndarray, classes: np.ndarray, queries: np.ndarray) -> 
     ]
 
 
-def accuracies(pool: Pool, enrolled: int, shots: int, shape: str, count: int) -> list[list[float]]:
-    """For each gallery and rule. Classes are "even", every other "single", or of "two looks"."""
+def accuracies(
+    pool: Pool, enrolled: int, shots: int, shape: str, count: int, width: int | None = None
+) -> list[list[float]]:
+    """For each gallery and rule. Classes are "even", every other "single", or of "two looks".
+
+    The simpler rules see the first `width` features, such as a backbone's class token.
+    """
     found = []
     for examples, classes, queries, truth in pool.draw(enrolled, shots, count):
         queries, truth = queries[truth >= 0], truth[truth >= 0]
@@ -79,8 +92,20 @@ def accuracies(pool: Pool, enrolled: int, shots: int, shape: str, count: int) ->
         if shape == "two looks":
             classes, truth = classes // 2, truth // 2
         x, asked = pool.embeddings[examples], pool.embeddings[queries]
-        ours = Rule.fit(x, classes, pool.encoder).match(asked, RATES[0]).classes[:, 0]
-        found.append(
-            [float(np.mean(a == truth)) for a in (ours, *simpler_answers(x, classes, asked))]
+        rule = measuring.fitted(pool.embeddings, pool.views, examples, classes, pool.encoder)
+        x, asked = (
+            each[:, :width] / np.linalg.norm(each[:, :width], axis=1, keepdims=True)
+            for each in (x, asked)
         )
+        answers = [
+            rule.match(pool.embeddings[queries], RATES[0]).classes[:, 0],
+            *simpler_answers(x, classes, asked),
+        ]
+        found.append([float(np.mean(each == truth)) for each in answers])
     return found
+
+
+def accuracy_row(name: str, galleries: list[list[float]]) -> list[str]:
+    found = 100 * np.array(galleries)
+    lead, interval = mean_and_interval(found[:, 0] - found[:, 1 + found[:, 1:].mean(0).argmax()])
+    return [name, *(f"{each:.1f}" for each in found.mean(0)), f"{lead:+.1f} ± {interval:.1f}"]

@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -55,6 +55,10 @@ class Lab:
     @property
     def results(self) -> Path:
         return Path("runs/smoke/results") if self.smoke else RESULTS
+
+    def without_running(self) -> "Lab":
+        """For an experiment whose data is not here: what is stored is still shown."""
+        return replace(self, only="")
 
     def some(self, items: Sequence[Item]) -> Sequence[Item]:
         """All of them, or two in a smoke run."""

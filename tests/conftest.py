@@ -4,6 +4,8 @@ import socket
 # Before JAX starts: every test in this process runs on four devices.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
+if not os.environ.get("FEWSHOT_TEST_BACKBONE"):
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 import jax
 import numpy as np

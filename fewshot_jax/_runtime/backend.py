@@ -1,10 +1,22 @@
 """The one place that asks what the devices are."""
 
+import functools
+from pathlib import Path
+
 import jax
 
 
 def is_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def fastest_type() -> str:
+    """bfloat16 where the devices multiply it themselves; elsewhere it is slower than float32."""
+    if not is_cpu():
+        return "bfloat16"
+    info = Path("/proc/cpuinfo")
+    return "bfloat16" if info.exists() and "avx512_bf16" in info.read_text() else "float32"
 
 
 def description() -> str:

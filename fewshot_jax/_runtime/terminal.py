@@ -25,8 +25,13 @@ def note(message: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+def progress(
+    label: str, total: int, start: int = 0, shown: bool = True
+) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, detail)`: a bar on a terminal, and plain lines elsewhere."""
+    if not shown:
+        yield lambda *_: None
+        return
     if sys.stderr.isatty():
         from rich import console
         from rich import progress as bars

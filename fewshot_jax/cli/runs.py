@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from fewshot_jax import recipes
@@ -32,24 +32,52 @@ def show(results: Any, build: Callable[[Any], list[tables.Table]]) -> None:
 
 
 def training(
-    kind: Any, command: str, named: Mapping[str, Any], dataset: str, arguments: list[str]
+    command: str, dataset: str, arguments: list[str], *families: tuple[Any, Mapping[str, Any]]
 ) -> tuple[Any, Any, RunOptions]:
-    """The recipe, data and options. Flags override the defaults that recipe and data set."""
+    """The recipe, data and options. Flags override the defaults that recipe and data set.
+
+    Each family is a class of flags with its named recipes: those from scratch, then on a backbone.
+    """
+    kinds = {name: (kind, recipe) for kind, named in families for name, recipe in named.items()}
+    scratch, pretrained = (next(iter(named)) for _, named in families)
     early = argparse.ArgumentParser(f"fewshot {command}", add_help=False, allow_abbrev=False)
-    early.add_argument("--recipe", choices=named, default="fast")
-    name = early.parse_known_args(arguments)[0].recipe
-    default = kind(
-        recipe=name, training=named[name], dataset=dataset, run=RunOptions(), cluster=Cluster()
-    )
-    given = parse(kind, command, arguments, default=default)
+    early.add_argument("--recipe", choices=kinds)
+    asked = early.parse_known_args(arguments)[0].recipe
+
+    def parsed(name: str, recipe: Any = None) -> Any:
+        kind, usual = kinds[name]
+        rest = {"dataset": dataset, "run": RunOptions(), "cluster": Cluster()}
+        return parse(
+            kind, command, arguments, default=kind(recipe=name, training=recipe or usual, **rest)
+        )
+
+    # A flag that only one family has asks for that family.
+    flags = {
+        word.partition("=")[0].removeprefix("--no-").lstrip("-").replace("-", "_")
+        for word in arguments
+        if word.startswith("--")
+    }
+    own, other = (kinds[name][1].flat().keys() for name in (scratch, pretrained))
+    name = asked or (pretrained if flags & (other - own) else scratch)
+    given = parsed(name)
     process.join(given.cluster)
 
     from fewshot_jax.data.sources import open_source
     from fewshot_jax.recipes.stages import initial_model
+    from fewshot_jax.recipes.upgrade import began_from_scratch
 
     source = open_source(given.dataset, given.kind)
-    init = initial_model(given.training.init) if given.training.init else None
-    fitted = recipes.adapted(named[name], source, init)
-    if fitted != named[name]:
-        given = parse(kind, command, arguments, default=replace(default, training=fitted))
+    tunes = kinds[pretrained][1].blocks or not flags & {"steps", "learning_rate", "batch_size"}
+    free = (
+        not asked
+        and not flags & (own - other)
+        and tunes
+        and not began_from_scratch(command, given.run)
+    )
+    if free and recipes.suits_a_backbone(source):
+        given = parsed(name := pretrained)
+    if name in families[0][1]:
+        init = initial_model(given.training.init) if given.training.init else None
+        if (fitted := recipes.adapted(kinds[name][1], source, init)) != kinds[name][1]:
+            given = parsed(name, fitted)
     return given.training, source, given.run

@@ -15,14 +15,20 @@ class Preprocessing(Settings):
     """Side of the square input, in pixels."""
     channels: Literal[1, 3] = 1
     """1 for grey, 3 for colour."""
-    framing: Literal["pixels", "strokes", "digits"] = "pixels"
-    """pixels only resizes; strokes redraws the ink in one pen, and digits in MNIST's style."""
+    framing: Literal["pixels", "strokes", "digits", "photo"] = "pixels"
+    """pixels resizes; photo crops; strokes redraws the ink in one pen, digits in MNIST's style."""
     white: float | None = bounded(None, 1e-30)
     """The stored value that is white, in images that are not 8-bit. Found from the data."""
 
+    @property
+    def redraws(self) -> bool:
+        return self.framing in ("strokes", "digits")
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.framing != "pixels" and self.channels != 1:
+        if self.framing == "photo" and self.channels != 3:
+            raise FewshotError("--framing photo needs --channels 3.")
+        if self.redraws and self.channels != 1:
             raise FewshotError(f"--framing {self.framing} is grey: it needs --channels 1.")
 
 

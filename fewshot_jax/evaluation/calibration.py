@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
+# A set of photographs is one domain: its classes are look-alikes already, and unlike another's.
+PHOTO_PRIOR: dict[str, Any] = {"look_alike": 1, "trust": 0.25}
 CLASSMATE_QUANTILES = (np.arange(50) + 0.5) / 50
 
 
@@ -34,12 +36,15 @@ class Calibration:
     tail_chances: list[float]
     tail_scores: list[float]
     classmate_scores: list[float]  # at `CLASSMATE_QUANTILES`
+    # A stranger that resembles a gallery is as near as the nearest of this many of those others.
+    look_alike: float = 5
+    trust: float = 1  # less where users' classes are unlike those that it was fitted on
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """For (..., classes) scores, the chance of each class. The rest of 1 is "unknown"."""
         return np.exp(log_probabilities(scores, self.slope, self.unknown, self.growth)[..., :-1])
 
-    def best_stranger(self, examples: int, quantiles: np.ndarray) -> np.ndarray:
+    def best_stranger(self, examples: float, quantiles: np.ndarray) -> np.ndarray:
         """Quantiles of an unknown image's best score among `examples` of as many classes."""
         chances = -np.expm1(np.log(quantiles) / examples)
         return np.interp(np.log(chances), np.log(self.tail_chances), self.tail_scores)

@@ -16,6 +16,7 @@ class Prediction(NamedTuple):
     known: bool
     runners_up: list[tuple[str | int, float]]
     nearest: list[int]  # for a gallery: the nearest example of `label`, then of each runner-up
+    reason: str = ""  # why it cannot be known, where that is not its score
 
 
 def classify(
@@ -32,3 +33,16 @@ def classify(
         best, *others = zip((model.class_names[i] for i in order), row, strict=True)
         answers.append(Prediction(*best, passes, [*others], []))
     return answers
+
+
+def without_photographs(answers: list[Prediction], photographs: np.ndarray) -> list[Prediction]:
+    """A model of ink finds strokes in anything, so its answers about photographs mean nothing."""
+    reason = "it is a photograph, and this model reads only drawings"
+    return [
+        Prediction(
+            a.label, 0.0, False, [(name, 0.0) for name, _ in a.runners_up], a.nearest, reason
+        )
+        if photo
+        else a
+        for a, photo in zip(answers, photographs, strict=True)
+    ]

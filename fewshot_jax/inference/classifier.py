@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from flax import traverse_util
 
 from fewshot_jax import mcr
 from fewshot_jax._runtime import storage
@@ -11,6 +12,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import confidence
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, log_softmax
 from fewshot_jax.evaluation.strangers import Neighbourhoods
+from fewshot_jax.inference.members import Members
 from fewshot_jax.inference.saved_model import Model
 
 
@@ -20,7 +22,8 @@ class Classifier(Model):
 
     sharpness: float | None = None
     neighbourhoods: Neighbourhoods | None = None
-    # Format 1 has neither of those, and calls an image known from this probability on.
+    members: Members | None = None  # in their place, on a pretrained backbone
+    # Format 1 has none of those, and calls an image known from this probability on.
     known_threshold: float = 0.0
 
     def class_scores(self, features: np.ndarray) -> np.ndarray:
@@ -41,6 +44,9 @@ class Classifier(Model):
 
     def known(self, features: np.ndarray, false_accept_rate: float | None = None) -> np.ndarray:
         """For each embedding, whether it is of a trained class. The rate is 0.05 by default."""
+        rate = DEFAULT_FALSE_ACCEPT_RATE if false_accept_rate is None else false_accept_rate
+        if self.members:
+            return self.members.known(features, rate)
         if self.neighbourhoods is None:
             if false_accept_rate is not None:
                 raise FewshotError(
@@ -48,7 +54,6 @@ class Classifier(Model):
                 )
             second, best = np.sort(self.probabilities(features))[:, -2:].T
             return (best >= self.known_threshold) & (best > second)
-        rate = DEFAULT_FALSE_ACCEPT_RATE if false_accept_rate is None else false_accept_rate
         return self.neighbourhoods.known(features, self.class_scores(features).argmax(1), rate)
 
     def predict_proba(self, images: Any) -> np.ndarray:
@@ -67,5 +72,8 @@ class Classifier(Model):
 
     def to_parts(self) -> tuple[dict[str, Any], storage.Arrays]:
         header, arrays = super().to_parts()
-        own = self.neighbourhoods._asdict() if self.neighbourhoods else {}
-        return header, arrays | {f"neighbourhoods/{name}": array for name, array in own.items()}
+        own = {
+            "neighbourhoods": self.neighbourhoods._asdict() if self.neighbourhoods else {},
+            "members": self.members.arrays if self.members else {},
+        }
+        return header, arrays | traverse_util.flatten_dict(own, sep="/")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fewshot_jax._runtime import storage
 from fewshot_jax.evaluation.calibration import Calibration
 from fewshot_jax.inference.saved_model import Model
 from fewshot_jax.models import embedding
@@ -26,10 +25,6 @@ class OneShotModel(Model):
     def scores(self, queries: Any, support: Any) -> np.ndarray:
         """(queries, support) scores between two sets of images; higher is more alike."""
         return self.compare(self.embed(queries)[None], self.embed(support)[None])[0]
-
-    def no_examples(self) -> storage.Arrays:
-        """The columns of an empty gallery."""
-        return {"embeddings": self.embed([]), "images": self.prepare([])}
 
     def _own_header(self) -> dict[str, Any]:
         return {"calibration": self.calibration and asdict(self.calibration)}

@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +14,22 @@ from flax import traverse_util
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.dataset import Images
+from fewshot_jax.data.images import photos
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import embedding, networks
+from fewshot_jax.models.pretrained import Reference
 
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
 FILE_NAME = "model.safetensors"
 _EXPORT_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
+
+
+class Read(NamedTuple):
+    embeddings: np.ndarray
+    prepared: np.ndarray
+    problems: dict[int, str]  # the cause for each unusable image, whose rows are void
+    photographs: np.ndarray  # which are photographs, shown to a model of ink
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,6 +44,7 @@ class Model:
     head_arrays: dict[str, np.ndarray]
     views: int = 1
     training: dict[str, Any] = field(default_factory=dict)
+    backbone: Reference | None = None  # the pretrained weights, which its file does not repeat
     path: Path | None = None
 
     def __repr__(self) -> str:
@@ -42,7 +52,8 @@ class Model:
 
     @property
     def name(self) -> str:
-        return "the shipped encoder" if self.path == SHIPPED else str(self.path or "(not saved)")
+        unsaved = self.backbone.name if self.backbone else "(not saved)"
+        return "the shipped encoder" if self.path == SHIPPED else str(self.path or unsaved)
 
     @property
     def has_numbered_classes(self) -> bool:
@@ -51,11 +62,14 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for models that embed and score alike, whatever their calibration."""
-        spec = [networks.describe(self.network), asdict(self.preprocessing), self.head, self.views]
-        return storage.digest(spec, self._arrays())
+        network = networks.describe(
+            self.network.clone(precision="float32") if self.backbone else self.network
+        )
+        spec = [network, asdict(self.preprocessing), self.head, self.views]
+        return storage.digest([spec, self.backbone and self.backbone.sha256], self._arrays())
 
     @cached_property
-    def _weights_on(self) -> Any:
+    def weights_on(self) -> Any:
         variables = getattr(self.network, "for_inference", dict)(self.variables)
         return embedding.on_each_device((variables, self.head_arrays.get("whitening")))
 
@@ -65,7 +79,7 @@ class Model:
 
     def _embed(self, read: Any, count: int) -> np.ndarray:
         def embed(device: Any, images: np.ndarray) -> jax.Array:
-            return self._embed_batch(self._weights_on(device), images)
+            return self._embed_batch(self.weights_on(device), images)
 
         sizes = embedding.batch_sizes(self.preprocessing.size, self.views)
         return embedding.in_batches(embed, read, count, sizes)
@@ -79,21 +93,30 @@ class Model:
             len(items),
         )
 
-    def embed_readable(self, images: Any) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
-        """Embeddings, prepared images, and the cause for each unusable image, by its void row."""
+    def embed_readable(self, images: Any) -> Read:
+        """`embed` that goes on past images which it cannot use."""
         items, style = image_io.as_sequence(images), self.preprocessing
+        image_io.require_scale(items, style.white)
         prepared = np.zeros((len(items), style.size, style.size, style.channels), np.uint8)
-        problems = {}
+        problems, photographs = {}, np.zeros(len(items), bool)
+
+        def prepare(index: int) -> np.ndarray:
+            if not style.redraws:
+                return image_io.prepare_one(items[index], style)
+            grey = image_io.decode_ink(items[index], style.white)
+            photographs[index] = photos.is_photograph(grey)
+            return image_io.redrawn(grey, style)
 
         def read(part: slice) -> np.ndarray:
             for index in range(len(items))[part]:
                 try:
-                    prepared[index] = image_io.prepare([items[index]], style, [index])[0]
+                    with image_io.naming(items[index], index):
+                        prepared[index] = prepare(index)
                 except FewshotError as error:
                     problems[index] = str(error)
             return prepared[part]
 
-        return self._embed(read, len(items)), prepared, problems
+        return Read(self._embed(read, len(items)), prepared, problems, photographs)
 
     def embed_prepared(self, images: Images) -> np.ndarray:
         """`embed` for images that `prepare` has already been applied to."""
@@ -120,7 +143,8 @@ class Model:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         tree = traverse_util.flatten_dict({**self.variables, "head": self.head_arrays}, sep="/")
-        return {name: np.asarray(array) for name, array in tree.items()}
+        own = ("head/", "params/tuned") if self.backbone else ""
+        return {name: np.asarray(array) for name, array in tree.items() if name.startswith(own)}
 
     def _own_header(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -133,6 +157,7 @@ class Model:
             "class_names": self.class_names,
             "head": self.head,
             "views": self.views,
+            "backbone": self.backbone,
             "training": self.training,
         }
         return header | self._own_header(), self._arrays()

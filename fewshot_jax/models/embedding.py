@@ -34,7 +34,7 @@ def embed_batch(network: nn.Module, views: int, unit: bool, weights: Any, images
 
 def batch_sizes(side: int, views: int) -> list[int]:
     """The only sizes that are compiled, smallest first."""
-    largest = max(_BATCH_PIXELS // side**2, 16) // views
+    largest = max(_BATCH_PIXELS // side**2, 16 if side <= 128 else 4) // views
     return sorted({1, max(largest // 8, 1), largest})
 
 

@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewshot_jax.data.settings import Augmentation, Preprocessing
 from fewshot_jax.models.settings import Architecture
-from fewshot_jax.recipes.settings import MCRRecipe, Optimization, Recipe, SiameseRecipe
+from fewshot_jax.recipes.settings import (
+    BackboneClassifier,
+    BackboneEncoder,
+    MCRRecipe,
+    Optimization,
+    Recipe,
+    SiameseRecipe,
+)
 
 if TYPE_CHECKING:
     from fewshot_jax.data.sources import Source
@@ -82,14 +89,25 @@ SIAMESE = {
     ),
 }
 
+# On a pretrained backbone. The first of each is the default for photographs.
+BACKBONE_MCR = {"frozen": BackboneClassifier(), "finetune": BackboneClassifier(blocks=2)}
+BACKBONE_SIAMESE = {"adapt": BackboneEncoder(blocks=2, steps=60)}
+
 # The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
 KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
 
 _REFERENCES = (MCR["paper"], SIAMESE["koch"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
+_MAX_SMALL_SIDE, _MAX_SMALL_PHOTOS = 64, 5000
 _MIN_STEPS = 400
 _MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
+
+
+def suits_a_backbone(source: "Source") -> bool:
+    """Photographs, unless they are too tiny for it, or small and many enough to learn from."""
+    few = source.count <= _MAX_SMALL_PHOTOS and source.side >= _MIN_INK_SIDE
+    return source.kind == "photo" and (source.side > _MAX_SMALL_SIDE or few)
 
 
 def _for_photos(recipe: Recipe, source: "Source") -> Any:

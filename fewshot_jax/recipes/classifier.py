@@ -30,6 +30,13 @@ def finite_features(model: Classifier, data: Dataset) -> np.ndarray:
     return features
 
 
+def with_absent_classes(fitted: mcr.LabelModel, labels: np.ndarray, classes: int) -> dict[str, Any]:
+    """Its arrays, with a row of zeros for each class that no training image has."""
+    g, prior = np.zeros((classes, fitted.g.shape[1]), "f4"), np.zeros(classes, "f4")
+    g[np.unique(labels)], prior[np.unique(labels)] = fitted.g, fitted.prior
+    return {"mean": fitted.mean.astype("f4"), "g": g, "prior": prior}
+
+
 def build(
     recipe: MCRRecipe,
     loss: str,
@@ -54,11 +61,11 @@ def build(
     if loss == "hscore":
         table = trained.loss_variables["params"]["table"]
         head = mcr.LabelModel(features.mean(0), table - prior @ table, prior)
+        arrays = {name: each.astype("f4") for name, each in head._asdict().items()}
         if not learned:
-            present, fitted = prior > 0, mcr.best_g(features, sample.labels, shrinkage=1e-3)
-            head = mcr.LabelModel(fitted.mean, np.zeros_like(table), np.zeros_like(prior))
-            head.g[present], head.prior[present] = fitted.g, fitted.prior
-        model = replace(model, head_arrays={k: v.astype("f4") for k, v in head._asdict().items()})
+            fitted = mcr.best_g(features, sample.labels, shrinkage=1e-3)
+            arrays = with_absent_classes(fitted, sample.labels, len(prior))
+        model = replace(model, head_arrays=arrays)
     if calibration is None:
         return model
 
@@ -66,7 +73,7 @@ def build(
     unseen_features = finite_features(model, unseen)
     splices = strangers.spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
     blanks, noise = strangers.void_images(recipe.preprocessing)
-    voids = np.concatenate([blanks, model.embed_readable(noise)[1]])
+    voids = np.concatenate([blanks, model.embed_readable(noise).prepared])
     made = np.split(model.embed_prepared(np.concatenate([splices, voids])), [len(splices)])
     return replace(
         model,

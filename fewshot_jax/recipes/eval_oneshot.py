@@ -28,7 +28,7 @@ from fewshot_jax.training.settings import RunOptions
 
 _STANDARD_WAYS = (2, 5, 6, 10, 15, 16, 20)
 _MAX_IMAGES = 20_000
-_PROGRESS_IMAGES = 1024
+_PROGRESS_PIXELS = 1024 * 105 * 105
 _GALLERIES = 40
 
 
@@ -48,7 +48,9 @@ class _Embedded(NamedTuple):
 
 def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
     """The images for the model, the same ones raw, and a sentence on which they are."""
-    raw_style = Preprocessing(min(max(source.side, 4), 105), source.channels)
+    raw_style = Preprocessing(
+        min(max(source.side, 4), 105 if source.kind == "ink" else 48), source.channels
+    )
     own_style = model.preprocessing.updated(white=source.white or model.preprocessing.white)
     prepared, raw = (source.load(split, style, stream=True) for style in (own_style, raw_style))
     wanted, text = raw.counts > 0, ""
@@ -75,15 +77,17 @@ def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dat
 def _embed(model: OneShotModel, prepared: Dataset, raw: Dataset) -> _Embedded:
     embeddings = np.empty((len(raw), model.embed([]).shape[1]), np.float32)
     with terminal.progress("embedding", len(raw)) as show:
-        for start in range(0, len(raw), _PROGRESS_IMAGES):
-            part = slice(start, min(start + _PROGRESS_IMAGES, len(raw)))
+        step = min(_PROGRESS_PIXELS // model.preprocessing.size**2, 1024)
+        for start in range(0, len(raw), step):
+            part = slice(start, min(start + step, len(raw)))
             embeddings[part] = model.embed_prepared(prepared.images[part])
             show(part.stop, "")
     return _Embedded(raw.in_memory(), embeddings)
 
 
 def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
-    assert model.calibration is not None
+    if model.calibration is None:  # A backbone that nothing has measured.
+        return {}
     results: dict[str, Any] = {"verification": {}, "open_set": {}}
     for protocol in trials.protocols(part.raw):
         given = (model.compare, part.embeddings, part.raw, model.calibration, protocol)

@@ -149,6 +149,46 @@ class SiameseRecipe(Recipe):
 
 
 @dataclass(frozen=True)
+class BackboneRecipe(Settings):
+    """A pretrained backbone, for photographs."""
+
+    backbone: str = "facebook/dinov2-small"
+    """A hub id of the DINOv2 family, or a folder with its config.json and model.safetensors."""
+    blocks: int = bounded(0, 0, 64)
+    """Last blocks of which a copy is tuned; 0 leaves all frozen."""
+    steps: int = bounded(100, 1, MAX_STEPS)
+    """Tuning steps."""
+    batch_size: int = bounded(64, 4, 1024)
+    """Images a step, over all devices."""
+    learning_rate: float = bounded(4e-3, 1e-12)
+    """Peak step, as a share of each array's size."""
+    precision: Literal["fastest", "float32", "bfloat16"] = "fastest"
+    """Type of the products. The fastest is bfloat16 where the hardware has it."""
+    seed: int = bounded(0, 0, 2**31 - 1)
+    """Seed of the batches."""
+
+
+@dataclass(frozen=True)
+class BackboneClassifier(BackboneRecipe):
+    """A classifier on a pretrained backbone."""
+
+    loss: Literal["both", "hscore", "logloss"] = "both"
+    """Which models to train."""
+    holdout: int = bounded(0, 0)
+    """Training images to hold out; results are then on these, and the test set is not read."""
+    samples: int | None = bounded(None, 2)
+    """Train on only this many images."""
+
+
+@dataclass(frozen=True)
+class BackboneEncoder(BackboneRecipe):
+    """A pretrained backbone, adapted to a domain."""
+
+    loss: Literal["supcon", "hscore"] = "supcon"
+    """The training loss."""
+
+
+@dataclass(frozen=True)
 class Evaluation(Settings):
     """The sampled trials."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from fewshot_jax._runtime import backend, storage, terminal
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
 from fewshot_jax.data.splits import Split
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.inference.loading import load_model
 from fewshot_jax.inference.saved_model import Model
-from fewshot_jax.recipes.settings import Recipe
+from fewshot_jax.recipes.settings import BackboneRecipe, Recipe
 from fewshot_jax.reporting import sections
 from fewshot_jax.reporting.page import Section, write_page
 from fewshot_jax.training import api, devices
@@ -29,6 +31,8 @@ _CHECKED_IMAGES = 256
 
 def initial_model(init: str) -> Model:
     model = load_model(None if init == "shipped" else init)
+    if getattr(model, "backbone", None):
+        raise FewshotError(f"--init: {model.name} is a pretrained backbone. Pass it as --backbone.")
     if not isinstance(model, Model):
         raise FewshotError(
             f"--init: {model.name} comes from `train`. Pass it there, as `variables`."
@@ -61,7 +65,13 @@ def _checksums(data: Dataset) -> dict[str, str]:
 
 @contextlib.contextmanager
 def training_run(
-    command: str, recipe: Recipe, steps: int, source: Source, split: Split, options: RunOptions
+    command: str,
+    recipe: Recipe | BackboneRecipe,
+    style: Preprocessing,
+    steps: int,
+    source: Source,
+    split: Split,
+    options: RunOptions,
 ) -> Iterator[Run]:
     config = {
         "command": command,
@@ -74,14 +84,27 @@ def training_run(
         yield Run(None, config, options)
         return
     with open_run(config, options) as run:
-        style = recipe.preprocessing
         terminal.note(f"{source.name}: {split.description}.")
+        if isinstance(recipe, BackboneRecipe):
+            terminal.note(f"Starting from {recipe.backbone}; --recipe fast trains from scratch.")
         terminal.note(
             f"Treated as {source.kind}: {style.size}×{style.size}×{style.channels}, "
             f"{style.framing} framing. {steps:,} steps on {backend.description()}, "
             f"into {run.folder}"
         )
         yield run
+
+
+def make_or_reopen(run: Run, file_name: str, make: Callable[[], Model]) -> Any:
+    """The saved model, made first unless a resumed run has it. None on other hosts."""
+    path = run.folder / file_name if run.folder else None
+    [finished] = devices.any_host(bool(path and path.exists()))
+    if not finished:
+        model = make()
+        if path:
+            training = {**run.config, "dataset": Path(run.config["dataset"]).name}
+            replace(model, training=training | model.training).save(path)
+    return path and load_model(path)
 
 
 def train_or_reopen(
@@ -92,26 +115,26 @@ def train_or_reopen(
     validate: Callable[[Trained], dict[str, float]],
     build: Callable[[Trained, dict[str, Any]], Model],
 ) -> Any:
-    """The stage's saved model, trained first unless a resumed run has it. None on other hosts."""
-    run = stage.run
-    path = run.folder / file_name if run.folder else None
-    [finished] = devices.any_host(bool(path and path.exists()))
-    if not finished:
-        trained = api.train(
-            **task._asdict(),
-            validate=validate if recipe.validate_every else None,
-            validate_every=recipe.validate_every,
-            keep_best=recipe.keep_best,
-            variables=_pretrained(recipe),
-            out=stage,
-        )
-        if path:
-            with stop_requests() as signals:  # Finish saving first.
-                training = {**run.config, "dataset": Path(run.config["dataset"]).name}
-                build(trained, training | {"seconds": trained.seconds}).save(path)
-            if signals:
-                raise Interrupted(f"Stopped, with {path} saved. Add --resume to go on.", signals[0])
-    return path and load_model(path)
+    with contextlib.ExitStack() as stack:
+        signals: list[int] = []
+
+        def make() -> Any:
+            nonlocal signals
+            trained = api.train(
+                **task._asdict(),
+                validate=validate if recipe.validate_every else None,
+                validate_every=recipe.validate_every,
+                keep_best=recipe.keep_best,
+                variables=_pretrained(recipe),
+                out=stage,
+            )
+            signals = stack.enter_context(stop_requests())  # Finish saving first.
+            return stage.run.folder and build(trained, {"seconds": trained.seconds})
+
+        model = make_or_reopen(stage.run, file_name, make)
+    if signals:
+        raise Interrupted(f"Stopped, with {file_name} saved. Add --resume to go on.", signals[0])
+    return model
 
 
 def collapse_warnings(name: str, accuracy: float, chance: float, images: float) -> list[str]:

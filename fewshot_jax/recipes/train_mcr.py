@@ -1,5 +1,6 @@
 """`train-mcr`: the H-score classifier and its log-loss baseline."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,16 +19,10 @@ from fewshot_jax.recipes.tasks import classifier_task, require_room
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
 from fewshot_jax.training.api import Trained
-from fewshot_jax.training.runs import Stage
+from fewshot_jax.training.runs import Run, Stage
 from fewshot_jax.training.settings import RunOptions
 
 _CALIBRATION_IMAGES, _CALIBRATION_SHARE = 1000, 0.1
-
-
-def _predict(model: Classifier, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities, and which answers are right."""
-    probabilities = model.probabilities(classifier.finite_features(model, data))
-    return probabilities, probabilities.argmax(1) == data.labels
 
 
 def _collapse_warnings(loss: str, right: np.ndarray, data: Dataset) -> list[str]:
@@ -39,24 +34,21 @@ def _collapse_warnings(loss: str, right: np.ndarray, data: Dataset) -> list[str]
     return stages.collapse_warnings(name, recalls.mean(), 1 / max(len(counts), 2), images)
 
 
-def _load(
-    recipe: MCRRecipe, source: Source, stream: bool, train_on_all: bool
+def set_aside(
+    split: splits.Split,
+    name: str,
+    samples: int | None,
+    sample_seed: int,
+    train_on_all: bool = False,
 ) -> tuple[splits.Split, Dataset]:
-    """The split, and the images to calibrate on, which are never the test set's."""
-    split = splits.by_image(source, recipe.preprocessing, recipe.holdout, stream)
+    """The split to train on, and the images to calibrate on, which are never the test set's."""
     data, classes = split.train, int(np.count_nonzero(split.train.counts))
     unseen = split.validation if split.role == "test" else split.held_out
-    if unseen is None and (recipe.validate_every or recipe.keep_best):
-        raise FewshotError(
-            "Validation must not use the test set: add --holdout 10000, for example."
-        )
     count, seed = len(data), 0
-    if recipe.samples is not None:
-        if not classes <= recipe.samples <= len(data):
-            raise FewshotError(
-                f"--samples must be from {classes} to {len(data)} for {source.name}."
-            )
-        count, seed = recipe.samples, recipe.seed
+    if samples is not None:
+        if not classes <= samples <= len(data):
+            raise FewshotError(f"--samples must be from {classes} to {len(data)} for {name}.")
+        count, seed = samples, sample_seed
     elif unseen is None and not train_on_all:
         wanted = min(max(_CALIBRATION_IMAGES, classes), round(_CALIBRATION_SHARE * len(data)))
         count = max(len(data) - wanted, classes)
@@ -76,52 +68,81 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
     recipe = begun or recipe
     require_room(recipe)
     as_in_the_paper = source.name == "mnist" and recipe.label_table == "learned"
-    split, unseen = _load(recipe, source, options.stream, as_in_the_paper or bool(begun))
-    train, held_out = split.train, split.held_out
-    losses = ["hscore", "logloss"] if recipe.loss == "both" else [recipe.loss]
-    tasks = {loss: classifier_task(recipe, loss, train) for loss in losses}
+    split = splits.by_image(source, recipe.preprocessing, recipe.holdout, options.stream)
+    if (
+        split.role == "test"
+        and split.validation is None
+        and (recipe.validate_every or recipe.keep_best)
+    ):
+        raise FewshotError(
+            "Validation must not use the test set: add --holdout 10000, for example."
+        )
+    on_all = as_in_the_paper or bool(begun)
+    split, unseen = set_aside(split, source.name, recipe.samples, recipe.seed, on_all)
+    files = file_names(recipe.loss)
+    tasks = {loss: classifier_task(recipe, loss, split.train) for loss in files}
 
     def validate(loss: str, trained: Trained) -> dict[str, float]:
-        model = classifier.build(recipe, loss, train, None, trained, {})
-        return {"validation": float(_predict(model, unseen)[1].mean())}
+        model = classifier.build(recipe, loss, split.train, None, trained, {})
+        scores = model.class_scores(classifier.finite_features(model, unseen))
+        return {"validation": float(np.mean(scores.argmax(1) == unseen.labels))}
 
+    steps = next(iter(tasks.values())).steps
     with stages.training_run(
-        "train-mcr", recipe, tasks[losses[0]].steps, source, split, options
+        "train-mcr", recipe, recipe.preprocessing, steps, source, split, options
     ) as run:
-        models: dict[str, Classifier] = {}
+        models = {}
         for loss, task in tasks.items():
-            file_name = f"{loss}.safetensors" if models else FILE_NAME
-            build = partial(classifier.build, recipe, loss, train, unseen)
+            build = partial(classifier.build, recipe, loss, split.train, unseen)
             models[loss] = stages.train_or_reopen(
-                recipe, task, Stage(run, loss), file_name, partial(validate, loss), build
+                recipe, task, Stage(run, loss), files[loss], partial(validate, loss), build
             )
-        if run.folder is None:
-            return None
+        return report(
+            run, source, split, models, partial(classifier.finite_features, data=split.held_out)
+        )
 
-        results: dict[str, Any] = {
-            "dataset": source.name,
-            "data": split.description,
-            "split": split.role,
-            "images": len(held_out),
-            "models": {},
-            "warnings": [],
+
+def file_names(loss: str) -> dict[str, str]:
+    both = {"hscore": FILE_NAME, "logloss": "logloss.safetensors"}
+    return both if loss == "both" else {loss: FILE_NAME}
+
+
+def report(
+    run: Run,
+    source: Source,
+    split: splits.Split,
+    models: dict[str, Classifier],
+    features: Callable[[Classifier], np.ndarray],
+) -> dict[str, Any] | None:
+    """Score the held-out images, whose `features` each model gives, and fill the run's folder."""
+    if run.folder is None:
+        return None
+    held_out = split.held_out
+    results: dict[str, Any] = {
+        "dataset": source.name,
+        "data": split.description,
+        "split": split.role,
+        "images": len(held_out),
+        "models": {},
+        "warnings": [],
+    }
+    probabilities = {}
+    for loss, model in models.items():
+        probabilities[loss] = model.probabilities(features(model))
+        right = probabilities[loss].argmax(1) == held_out.labels
+        results["models"][loss] = {
+            "accuracy": trials.proportion(right)._asdict(),
+            "seconds": model.training["seconds"],
         }
-        probabilities = {}
-        for loss, model in models.items():
-            probabilities[loss], right = _predict(model, held_out)
-            results["models"][loss] = {
-                "accuracy": trials.proportion(right)._asdict(),
-                "seconds": model.training["seconds"],
-            }
-            results["warnings"] += _collapse_warnings(loss, right, held_out)
+        results["warnings"] += _collapse_warnings(loss, right, held_out)
 
-        def report() -> list[Section]:
-            parts: list[Section] = [
-                *tables.classifier_tables(results),
-                sections.curves(run.metrics()),
-            ]
-            for loss, values in probabilities.items():
-                parts += sections.classifier_mistakes(tables.LOSS_NAMES[loss], held_out, values)
-            return parts
+    def page() -> list[Section]:
+        parts: list[Section] = [
+            *tables.classifier_tables(results),
+            *sections.curves(run.metrics()),
+        ]
+        for loss, values in probabilities.items():
+            parts += sections.classifier_mistakes(tables.LOSS_NAMES[loss], held_out, values)
+        return parts
 
-        return stages.finish(run, results, report)
+    return stages.finish(run, results, page)

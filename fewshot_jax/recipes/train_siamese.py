@@ -20,7 +20,7 @@ from fewshot_jax.recipes.tasks import require_room, siamese_task
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
 from fewshot_jax.training.api import Trained
-from fewshot_jax.training.runs import Stage
+from fewshot_jax.training.runs import Run, Stage
 from fewshot_jax.training.settings import RunOptions
 
 _WAYS = 20
@@ -80,42 +80,50 @@ def train_siamese(
         calibration = open_set.calibrate(model.compare, held_out_embeddings(model), held_out)
         return replace(model, calibration=calibration)
 
-    with stages.training_run("train-siamese", recipe, task.steps, source, split, options) as run:
+    with stages.training_run(
+        "train-siamese", recipe, recipe.preprocessing, task.steps, source, split, options
+    ) as run:
         model = stages.train_or_reopen(
             recipe, task, Stage(run, "siamese"), FILE_NAME, validate, build
         )
-        if model is None:
-            return None
-        outcomes = _evaluate(model, held_out_embeddings(model), held_out, _TRIALS)
-        name, hardest = next(iter(outcomes.items()))
-        ways = hardest.scores.shape[2]
-        warnings = stages.collapse_warnings(
-            "the encoder", hardest.accuracy, 1 / ways, len(held_out)
+        return model and report(run, source, split, model, held_out_embeddings(model), held_out)
+
+
+def report(
+    run: Run,
+    source: Source,
+    split: splits.Split,
+    model: OneShotModel,
+    embeddings: np.ndarray,
+    held_out: Dataset,
+) -> dict[str, Any]:
+    """Run trials on the validation classes, and fill the run's folder."""
+    outcomes = _evaluate(model, embeddings, held_out, _TRIALS)
+    name, hardest = next(iter(outcomes.items()))
+    ways = hardest.scores.shape[2]
+    warnings = stages.collapse_warnings("the encoder", hardest.accuracy, 1 / ways, len(held_out))
+    last_loss = next((line["loss"] for line in reversed(run.metrics())), 0)
+    if run.config["loss"] in ("pair", "all-pairs") and last_loss > 0.68:
+        warnings.append(
+            f"Warning: the pair loss has collapsed: {last_loss:.3f}; guessing gives 0.693."
         )
-        last_loss = next((line["loss"] for line in reversed(run.metrics())), 0)
-        if recipe.loss in ("pair", "all-pairs") and last_loss > 0.68:
-            warnings.append(
-                f"Warning: the pair loss has collapsed: {last_loss:.3f}; guessing gives 0.693."
-            )
-        results = {
-            "dataset": source.name,
-            "data": split.description,
-            "seconds": model.training["seconds"],
-            "ways": ways,
-            "shots": 1,
-            "views": model.views,
-            "splits": {
-                "validation": {protocol: each.summary for protocol, each in outcomes.items()}
-            },
-            "warnings": warnings,
-        }
+    results = {
+        "dataset": source.name,
+        "data": split.description,
+        "seconds": model.training["seconds"],
+        "ways": ways,
+        "shots": 1,
+        "views": model.views,
+        "splits": {"validation": {protocol: each.summary for protocol, each in outcomes.items()}},
+        "warnings": warnings,
+    }
 
-        def report() -> list[Section]:
-            return [
-                *tables.oneshot_tables(results),
-                sections.curves(run.metrics()),
-                *(sections.trial(protocol, held_out, *each) for protocol, each in outcomes.items()),
-                *sections.oneshot_mistakes(f"{name}, validation", held_out, *hardest),
-            ]
+    def page() -> list[Section]:
+        return [
+            *tables.oneshot_tables(results),
+            *sections.curves(run.metrics()),
+            *(sections.trial(protocol, held_out, *each) for protocol, each in outcomes.items()),
+            *sections.oneshot_mistakes(f"{name}, validation", held_out, *hardest),
+        ]
 
-        return stages.finish(run, results, report)
+    return stages.finish(run, results, page)

@@ -10,6 +10,7 @@ import numpy as np
 from rich.cells import cell_len
 
 from fewshot_jax._runtime.terminal import printable
+from fewshot_jax.data.images import photos
 from fewshot_jax.inference.answers import Prediction
 from fewshot_jax.reporting.page import Tile
 
@@ -25,7 +26,8 @@ def json_writer() -> Writer:
     def write(path: str, answer: Prediction) -> None:
         others = [{"label": name, "confidence": round(p, 6)} for name, p in answer.runners_up]
         line = {"path": path, "label": answer.label, "confidence": round(answer.confidence, 6)}
-        print(json.dumps(line | {"known": answer.known, "runners_up": others}))
+        reason = {"reason": answer.reason} if answer.reason else {}
+        print(json.dumps(line | {"known": answer.known, "runners_up": others} | reason))
 
     return write
 
@@ -71,7 +73,7 @@ def tiles(
     path: str, image: np.ndarray, answer: Prediction, examples: np.ndarray, names: Sequence[str]
 ) -> list[Tile]:
     verdict = f"{answer.label} ({answer.confidence:.0%})" + ("" if answer.known else ", unknown")
-    return [Tile(image, f"{Path(path).name}: {verdict}", "query")] + [
+    return [Tile(photos.small(image), f"{Path(path).name}: {verdict}", "query")] + [
         Tile(examples[row], names[row], "right" if answer.known and not place else "")
         for place, row in enumerate(answer.nearest)
     ]

@@ -11,6 +11,7 @@ from PIL import Image
 
 from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.terminal import printable
+from fewshot_jax.data.images import photos
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.reporting.tables import Table
 
@@ -45,7 +46,7 @@ Section = Table | Plot | Pictures | Confusion
 def _data_url(picture: bytes | np.ndarray) -> str:
     if isinstance(picture, np.ndarray):
         buffer = io.BytesIO()
-        Image.fromarray(picture.squeeze()).save(buffer, "PNG")
+        Image.fromarray(photos.shown(picture).squeeze()).save(buffer, "PNG")
         picture = buffer.getvalue()
     return "data:image/png;base64," + base64.b64encode(picture).decode()
 

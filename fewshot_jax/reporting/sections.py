@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.images import photos
 from fewshot_jax.evaluation.trials import Episodes
 from fewshot_jax.reporting import plots
 from fewshot_jax.reporting.page import Confusion, Pictures, Plot, Section, Tile
@@ -21,8 +22,8 @@ def settings(config: Mapping[str, Any]) -> Table:
     return Table("Settings", ["setting", "value"], [[k, str(v)] for k, v in config.items()])
 
 
-def curves(metrics: Sequence[Mapping[str, Any]]) -> Plot:
-    """A panel for each model's loss, and one for all accuracies."""
+def curves(metrics: Sequence[Mapping[str, Any]]) -> list[Plot]:
+    """A panel for each model's loss, and one for all accuracies; nothing if no step was taken."""
     panels, accuracies = [], {}
     for stage in dict.fromkeys(line["stage"] for line in metrics):
         own, label = [line for line in metrics if line["stage"] == stage], LOSS_NAMES.get(stage, "")
@@ -30,7 +31,7 @@ def curves(metrics: Sequence[Mapping[str, Any]]) -> Plot:
         for name in sorted({key for line in own for key in line} - {"stage", "step", "loss"}):
             accuracies[f"{label} {name}".replace("_", " ").strip()] = plots.curve(own, name, 100)
     panels += [Panel("step", "accuracy, %", accuracies)] if accuracies else []
-    return Plot("Training", plots.line_plot(panels))
+    return [Plot("Training", plots.line_plot(panels))] if panels else []
 
 
 def confusion(
@@ -48,7 +49,7 @@ def confusion(
 
 def _tile(data: Dataset, row: int, prefix: str = "", mark: str = "") -> Tile:
     name = data.class_names[data.labels[row]].replace("/", " / ")
-    return Tile(data.images[row : row + 1][0], f"{prefix}{name}", mark)
+    return Tile(photos.small(data.images[row : row + 1][0]), f"{prefix}{name}", mark)
 
 
 def classifier_mistakes(model: str, data: Dataset, probabilities: np.ndarray) -> list[Section]:
@@ -108,7 +109,7 @@ def oneshot_plots(results: Results) -> list[Section]:
         }
         return Panel("false-accept rate", f"true-accept rate, {label}", lines, log_x=True)
 
-    return [
-        Plot("Accuracy against N", plots.line_plot(plots.ways_panels(results["by_ways"]))),
-        Plot("ROC", plots.line_plot([roc("verification", "pairs"), roc("open_set", "gallery")])),
-    ]
+    panels = {"Accuracy against N": plots.ways_panels(results["by_ways"])}
+    if "open_set" in results:
+        panels["ROC"] = [roc("verification", "pairs"), roc("open_set", "gallery")]
+    return [Plot(title, plots.line_plot(each)) for title, each in panels.items()]

@@ -1,6 +1,5 @@
 """The one training loop: steps, logging, validation and checkpoints."""
 
-import contextlib
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -109,8 +108,7 @@ def run(
     def seconds() -> float:
         return float(earlier) + time.monotonic() - began
 
-    quiet = contextlib.nullcontext(lambda *_: None)
-    bar = terminal.progress(stage.name, task.steps, int(start)) if shown else quiet
+    bar = terminal.progress(stage.name, task.steps, int(start), shown)
     with stop_requests() as signals, bar as show:
         for span, inputs in zip(spans, feed(task, spans, length), strict=True):
             step, previous = int(span.stop), running

@@ -20,7 +20,7 @@ class Enroll:
     out: Annotated[Path, arg(metavar="GALLERY")]
     """The gallery file."""
     model: Path | None = None
-    """A model file or a run's folder; by default the gallery's own, or the shipped encoder."""
+    """A model file, a run's folder, a hub id or `shipped`; by default chosen from the images."""
 
 
 def run(arguments: list[str]) -> None:

@@ -16,7 +16,7 @@ class EvalOneshot:
 
     sampling: Evaluation
     model: Path | None = None
-    """A model file or a run's folder; by default the shipped encoder."""
+    """A model file, a run's folder or a hub id; by default the shipped encoder, or the backbone."""
     dataset: str = "omniglot"
     """omniglot, mnist, digits, tfds:NAME, a folder with a subfolder a class, or an .npz."""
     out: Path | None = None
@@ -29,8 +29,12 @@ def run(arguments: list[str]) -> None:
     given = parse(EvalOneshot, "eval-oneshot", arguments)
     from fewshot_jax.data.sources import open_source
     from fewshot_jax.inference.loading import load_oneshot_model
+    from fewshot_jax.models.pretrained import DEFAULT
     from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
 
-    model, options = load_oneshot_model(given.model), RunOptions(given.out, report=given.report)
-    results = evaluate_oneshot(model, open_source(given.dataset), given.sampling, options)
+    named = load_oneshot_model(given.model) if given.model else None
+    source, options = open_source(given.dataset), RunOptions(given.out, report=given.report)
+    photographs = source.kind == "photo"
+    model = named or load_oneshot_model(DEFAULT if photographs else None)
+    results = evaluate_oneshot(model, source, given.sampling, options)
     runs.show(results, tables.oneshot_tables)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fewshot_jax.inference.classifier import Classifier
     from fewshot_jax.inference.galleries.gallery import Gallery
 
-_CHUNK = 512
+_CHUNK = 256
 _SHEET_TITLE = "Predictions from"
 _MAX_SHEET_IMAGES = 1000
 
@@ -36,6 +36,8 @@ class Answers(Settings):
     """Also write an .html contact sheet of each image beside its nearest examples."""
     model: Path | None = None
     """Refuse a gallery that this model did not make."""
+    precision: Literal["fastest", "float32", "bfloat16"] = "fastest"
+    """Of a pretrained backbone's products. The fastest is bfloat16 where the hardware has it."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,10 @@ def _open(path: Path, options: Answers) -> "Gallery | Classifier":
     from fewshot_jax._runtime import storage
     from fewshot_jax.inference.classifier import Classifier
     from fewshot_jax.inference.galleries.gallery import Gallery
-    from fewshot_jax.inference.loading import load_model
+    from fewshot_jax.inference.loading import for_galleries, load_model
 
     if not path.is_dir() and storage.metadata(path).get("kind") != "model":
-        return Gallery.load(path, options.model)
+        return Gallery.load(path, options.model, precision=options.precision)
     model = load_model(path)
     if not isinstance(model, Classifier):
         raise FewshotError(
@@ -65,14 +67,14 @@ def _open(path: Path, options: Answers) -> "Gallery | Classifier":
         )
     if options.model:
         raise FewshotError(f"--model is for galleries; {path} is a classifier.")
-    return model
+    return for_galleries(model, options.precision)
 
 
 def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
     from fewshot_jax.data.images.folders import image_files
     from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
-    from fewshot_jax.inference.answers import classify
+    from fewshot_jax.inference.answers import classify, without_photographs
     from fewshot_jax.inference.galleries.gallery import Gallery
     from fewshot_jax.reporting import answers
     from fewshot_jax.reporting.page import Pictures, Tile, require_free, write_page
@@ -110,13 +112,16 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     write, sheet = writers[options.format](), list[list[Tile]]()
     for start in range(0, len(paths), _CHUNK):
         chunk = paths[start : start + _CHUNK]
-        embeddings, prepared, problems = model.embed_readable(chunk)
+        embeddings, prepared, problems, photographs = model.embed_readable(chunk)
         failures += len(problems)
-        for row, (path, result) in enumerate(zip(chunk, answer(embeddings), strict=True)):
+        results = without_photographs(answer(embeddings), photographs)
+        for row, (path, result) in enumerate(zip(chunk, results, strict=True)):
             if row in problems:
                 terminal.note(problems[row])
                 continue
             write(path, result)
+            if result.reason:
+                terminal.note(f"{path} is not known: {result.reason}.")
             if options.sheet and len(sheet) < _MAX_SHEET_IMAGES:
                 sheet.append(answers.tiles(path, prepared[row], result, *examples))
     if options.sheet:

@@ -6,7 +6,7 @@ from typing import Literal
 from fewshot_jax import recipes
 from fewshot_jax.cli import runs
 from fewshot_jax.cli.runs import Training
-from fewshot_jax.recipes.settings import MCRRecipe
+from fewshot_jax.recipes.settings import BackboneClassifier, MCRRecipe
 from fewshot_jax.reporting import tables
 
 
@@ -14,13 +14,25 @@ from fewshot_jax.reporting import tables
 class TrainMCR(Training):
     """Train an H-score classifier and its log-loss baseline."""
 
-    recipe: Literal["fast", "sprint", "best", "paper"]
-    """Sets the default of every other flag."""
+    recipe: Literal["fast", "sprint", "best", "paper", "frozen", "finetune"]
+    """Sets the default of every other flag. Photographs default to frozen, on a backbone."""
     training: MCRRecipe
 
 
+@dataclass(frozen=True, kw_only=True)
+class OnBackbone(TrainMCR):
+    """Train on a pretrained backbone. `--recipe fast --help` shows training from scratch."""
+
+    training: BackboneClassifier  # type: ignore[assignment]
+
+
 def run(arguments: list[str]) -> None:
-    job = runs.training(TrainMCR, "train-mcr", recipes.MCR, "mnist", arguments)
+    families = (TrainMCR, recipes.MCR), (OnBackbone, recipes.BACKBONE_MCR)
+    job = runs.training("train-mcr", "mnist", arguments, *families)
+    if isinstance(job[0], BackboneClassifier):
+        from fewshot_jax.recipes.train_on_backbone import classifiers
+
+        return runs.show(classifiers(*job), tables.classifier_tables)
     from fewshot_jax.recipes.train_mcr import train_mcr
 
     runs.show(train_mcr(*job), tables.classifier_tables)

@@ -6,7 +6,7 @@ from typing import Literal
 from fewshot_jax import recipes
 from fewshot_jax.cli import runs
 from fewshot_jax.cli.runs import Training
-from fewshot_jax.recipes.settings import SiameseRecipe
+from fewshot_jax.recipes.settings import BackboneEncoder, SiameseRecipe
 from fewshot_jax.reporting import tables
 
 
@@ -14,13 +14,25 @@ from fewshot_jax.reporting import tables
 class TrainSiamese(Training):
     """Train a one-shot encoder."""
 
-    recipe: Literal["fast", "best", "koch"]
-    """Sets the default of every other flag."""
+    recipe: Literal["fast", "best", "koch", "adapt"]
+    """Sets the default of every other flag. Photographs default to adapt, on a backbone."""
     training: SiameseRecipe
 
 
+@dataclass(frozen=True, kw_only=True)
+class OnBackbone(TrainSiamese):
+    """Train on a pretrained backbone. `--recipe fast --help` shows training from scratch."""
+
+    training: BackboneEncoder  # type: ignore[assignment]
+
+
 def run(arguments: list[str]) -> None:
-    job = runs.training(TrainSiamese, "train-siamese", recipes.SIAMESE, "omniglot", arguments)
+    families = (TrainSiamese, recipes.SIAMESE), (OnBackbone, recipes.BACKBONE_SIAMESE)
+    job = runs.training("train-siamese", "omniglot", arguments, *families)
+    if isinstance(job[0], BackboneEncoder):
+        from fewshot_jax.recipes.train_on_backbone import encoder
+
+        return runs.show(encoder(*job), tables.oneshot_tables)
     from fewshot_jax.recipes.train_siamese import train_siamese
 
     runs.show(train_siamese(*job), tables.oneshot_tables)

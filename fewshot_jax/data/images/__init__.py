@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fewshot_jax.data.images import decoding, ink, levels
+from fewshot_jax.data.images import decoding, ink, levels, photos
 from fewshot_jax.data.images.folders import image_files
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
@@ -77,7 +77,21 @@ def prepare_one(source: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     size, framing, white = preprocessing.size, preprocessing.framing, preprocessing.white
     if framing == "pixels":
         return resized(source, size, size, preprocessing.channels, white)
-    grey = ink_in_grey(decode(source, white=white, drawing=True))
+    if framing == "photo":
+        return photos.centred(decode_photo(source, preprocessing), size)
+    return redrawn(decode_ink(source, white), preprocessing)
+
+
+def decode_photo(source: ImageLike, preprocessing: Preprocessing) -> Image.Image:
+    return decode(source, preprocessing.size * 8 // 7, preprocessing.white)
+
+
+def decode_ink(source: ImageLike, white: float | None = None) -> np.ndarray:
+    return ink_in_grey(decode(source, white=white, drawing=True))
+
+
+def redrawn(grey: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    size, framing = preprocessing.size, preprocessing.framing
     if framing == "strokes":
         return ink.as_strokes(grey, size)[..., None]
     if grey.shape == (size, size):
@@ -101,6 +115,14 @@ def as_sequence(images: Any) -> Sequence[ImageLike] | np.ndarray:
 def are_files(given: Any) -> bool:
     """Whether this is a folder, or files or Pillow images, rather than arrays."""
     return _is_one(given[0] if isinstance(given, list | tuple) and given else given)
+
+
+def is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def is_missing(item: Any) -> bool:
+    return is_path(item) and not Path(item).is_file()
 
 
 def _is_one(item: object) -> bool:
@@ -134,13 +156,17 @@ def naming(source: ImageLike, number: object = "") -> Iterator[None]:
         raise FewshotError(f"{name}: {error}.") from error
 
 
-def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
-    """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
-    images, white = as_sequence(images), preprocessing.white
+def require_scale(images: Sequence[ImageLike] | np.ndarray, white: float | None) -> None:
     for array in [images] if isinstance(images, np.ndarray) else images:
         # Nothing says what such an array's white is.
         if isinstance(array, np.ndarray) and array.dtype != np.uint8 and not white:
             raise _unusable(array, _BATCH if array is images else _ONE)
+
+
+def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
+    """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
+    images, white = as_sequence(images), preprocessing.white
+    require_scale(images, white)
     shape = (len(images), preprocessing.size, preprocessing.size, preprocessing.channels)
     prepared, todo = np.empty(shape, np.uint8), np.arange(len(images))
     if isinstance(images, np.ndarray) and np.atleast_3d(images[:1].sum(0)).shape == shape[1:]:

@@ -176,3 +176,15 @@ def is_line_drawing(grey: np.ndarray) -> bool:
     faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
     thin = _outline(_cropped(ink, 0.2)[0] > 0.2)[2] < _THICKEST_PEN
     return bool(faint < 0.25 and strong > 0.45 * faint and thin)
+
+
+def fills_areas(grey: np.ndarray) -> bool:
+    """Whether what stands out from the paper is too widespread, or too broad, to be strokes."""
+    try:
+        ink = find_ink(grey)
+    except FewshotError:
+        return False
+    faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
+    if _paper_is_flat(grey) is not None:
+        return _outline(_cropped(ink, 0.2)[0] > 0.2)[2] > _SOLID_PEN
+    return bool(faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint))

@@ -12,6 +12,7 @@ from fewshot_jax.inference.galleries.class_scores import Layout
 from fewshot_jax.inference.galleries.examples import Examples, Label
 from fewshot_jax.inference.galleries.probes import Probes, Scorer
 from fewshot_jax.inference.galleries.rule import Encoder
+from fewshot_jax.inference.galleries.views import Views
 
 # A copy lies this much nearer than an example's nearest neighbour typically does, or all but on it.
 _COPY_SHARE, _COPY_DISTANCES = 0.1, (1e-4, 0.01)
@@ -94,8 +95,10 @@ def audit(
     examples: Examples, labels: list[Label], x: np.ndarray, classes: np.ndarray, encoder: Encoder
 ) -> Audit:
     layout = Layout(classes)
-    metric = partial(encoder.metric, x, layout)
-    tested = probes.cross_validated(metric, x, layout, everything=True)[1]
+    views = Views.of(x, examples.columns.get("views"), classes)
+    merged = views.merged() if views else x
+    metric = partial(encoder.metric, merged, layout, views)
+    tested = probes.cross_validated(metric, merged, x, layout, everything=True)[1]
     wrong = tested.where(tested.own <= tested.rival_scores[:, 0])
     plain = Scorer.under(metric(np.arange(0)), x, layout)
 

@@ -100,17 +100,27 @@ def class_scores(
     if that empties it.
     """
     scores, offset = np.empty((len(similarities), len(layout.sizes)), np.float32), 0
+    own_rows = np.arange(0) if own_rows is None else own_rows
+    own_parts = layout.parts[own_rows]
     for size, (numbers, rows) in layout.by_size.items():
         inverse = solved.inverses[offset : (offset := offset + rows.size * size)]
+        inverse = inverse.reshape(-1, size, size)
+        asking = np.flatnonzero(layout.sizes[own_parts] == size)
         if size == 1:
             scores[:, numbers] = similarities[:, rows[:, 0]]
+            scores[asking, own_parts[asking]] = -np.inf
             continue
         kernel = np.exp(similarities.T[rows] - 1)
-        explained = np.einsum("psq,psq->qp", inverse.reshape(-1, size, size) @ kernel, kernel)
+        weights = inverse @ kernel
+        explained = np.einsum("psq,psq->qp", weights, kernel)
         scores[:, numbers] = _score(explained, np.array(size), solved.typical)
-    if own_rows is not None:
-        own = np.nan_to_num(solved.left_out[own_rows], nan=-np.inf)
-        scores[np.arange(len(scores)), layout.parts[own_rows]] = own
+        part = np.searchsorted(numbers, own_parts[asking])
+        place = (rows[part] == own_rows[asking, None]).argmax(1)
+        without = (
+            explained[asking, part]
+            - weights[part, place, asking] ** 2 / inverse[part, place, place]
+        )
+        scores[asking, own_parts[asking]] = _score(without, np.array(size - 1), solved.typical)
     if len(layout.sizes) == len(layout.counts):
         return scores
     return np.maximum.reduceat(scores, layout.first_parts, axis=1)

@@ -15,7 +15,7 @@ from fewshot_jax.inference.galleries.probes import Probes
 GRID = (np.arange(200) + 0.5) / 200
 _PRIOR_WEIGHT = 2.0  # in classes
 # The threshold must be safe, and the confidence only true on average: it counts those for less.
-_SHARE_IN_CONFIDENCE = 0.3
+_UNSEEN_IN_CONFIDENCE, _PRIOR_IN_CONFIDENCE = 0.5, 0.3
 # A tight class asks for a closer match, and so does a query that resembles a second class too.
 _TIGHTNESS, _RUNNER_UP = 0.5, 0.2
 # Among many classes of several examples, stand-ins pass this much more often than real strangers.
@@ -29,6 +29,7 @@ class Prior(NamedTuple):
 
     strangers: np.ndarray  # of the best class
     members: np.ndarray  # of the own class
+    trust: float
 
 
 class Statistic(NamedTuple):
@@ -151,21 +152,23 @@ def decide(
 
     # A class of few examples says little, and nearest neighbours tend to name each other.
     parts = [(seen, (1 + count / 30) / (sizes[group] + 2))]
+    trust = prior.trust ** (1 if classmates else 0.5) if prior else 0
     if count:
         weight, reach = (0.6 + 1.2 / count, 3) if classmates else (1.2, 5)
-        weight = 1.2 * (count + 2) / (count + 22) if prior else weight
+        weight += trust * (1.2 * (count + 2) / (count + 22) - weight)
         nearest = min(max(np.quantile(fits, 0.75), seen.mean() + reach * seen.std()), 1)
         unseen = seen.mean() + (nearest - seen.mean()) * (1 - (1 - GRID) ** 0.85)
         parts.append((unseen, np.full(len(GRID), weight / len(GRID))))
     if prior:
-        parts.append((prior.strangers, np.full(len(GRID), _PRIOR_WEIGHT / len(GRID))))
+        parts.append((prior.strangers, np.full(len(GRID), _PRIOR_WEIGHT * trust / len(GRID))))
     values, weights = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(-values)
     chances = (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum()
     excess = 1 + _STAND_IN_EXCESS * count / (count + 30) * (classmates >= count)
     thresholds = np.interp(_RATES, chances / excess, values[order])
 
-    weights[len(seen) :] *= _SHARE_IN_CONFIDENCE
+    shares = [1, *[_UNSEEN_IN_CONFIDENCE] * bool(count), *[_PRIOR_IN_CONFIDENCE] * bool(prior)]
+    weights *= np.repeat(shares, [len(part) for part, _ in parts])
     spread = max(float(np.concatenate([fits, values]).std()), 1e-6)
     odds = _log_odds(fits, values, weights, evidence)
     return statistic, Decision(thresholds, odds, _sharpness(scores, spread, evidence), has_members)

@@ -2,11 +2,14 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+
+from fewshot_jax.inference.galleries.views import EXAMPLES_WITH_VIEWS
 
 Label = str | int
 Columns = dict[str, np.ndarray]
@@ -16,7 +19,7 @@ class Examples:
     """Columns are "embeddings" and, unless the examples are plain vectors, "images"."""
 
     def __init__(self, labels: list[Label], names: list[str], columns: Columns) -> None:
-        self.labels, self.names = labels, names
+        self.labels, self.names, self._counts = labels, names, Counter(labels)
         self._pieces = {name: [column] for name, column in columns.items()}
 
     def __len__(self) -> int:
@@ -53,8 +56,8 @@ class Examples:
     def _taken(self) -> set[str]:
         return set(self.names)
 
-    def extend(self, labels: Sequence[Label], names: Sequence[Any], columns: Columns) -> None:
-        """Add those that their class does not have yet. One whose name is None gets a number."""
+    def extend(self, labels: Sequence[Label], names: Sequence[Any], columns: Columns) -> list[int]:
+        """Add those that their class lacks, and say which. One whose name is None gets a number."""
         rows = []
         held, taken, contents = self.held, self._taken, self.contents
         for row, example in enumerate(zip(labels, _digests(columns), strict=True)):
@@ -75,6 +78,13 @@ class Examples:
             rows.append(row)
         for name, column in columns.items():
             self._pieces[name].append(column if len(rows) == len(column) else column[rows])
+        self._counts.update(labels[row] for row in rows)
+        return rows
+
+    def want_views(self, labels: Sequence[Label]) -> list[bool]:
+        """For new examples of these classes, whether each is among the first of its class."""
+        places = {label: itertools.count(self._counts[label]) for label in set(labels)}
+        return [next(places[label]) < EXAMPLES_WITH_VIEWS for label in labels]
 
     def take(self, rows: Iterable[int]) -> Self:
         rows = list(rows)

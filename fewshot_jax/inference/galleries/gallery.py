@@ -5,18 +5,19 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fewshot_jax._runtime import storage
+from fewshot_jax._runtime import storage, terminal
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.images import folders
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
-from fewshot_jax.inference.answers import Prediction
-from fewshot_jax.inference.galleries import gallery_file
+from fewshot_jax.inference.answers import Prediction, without_photographs
+from fewshot_jax.inference.galleries import choosing, gallery_file, reading
 from fewshot_jax.inference.galleries.arguments import checked_label, checked_labels, unit_vectors
 from fewshot_jax.inference.galleries.examples import Columns, Examples, Label
 from fewshot_jax.inference.galleries.rule import Encoder, Rule
@@ -43,18 +44,63 @@ class Gallery:
     'cross'
     """
 
-    def __init__(self, model: "Model | Embedder | PathLike | None" = None) -> None:
+    def __init__(
+        self, model: "Model | Embedder | PathLike | None" = None, *, precision: str = "fastest"
+    ) -> None:
+        """Without a `model`, the examples choose one. `precision` is a pretrained backbone's."""
+        self._precision = precision
+        self._use(model)
+        # While the choice is open: each example's source, to read again if the backbone is chosen.
+        self._sources: list[Any] | None = [] if model is None else None
+
+    def _use(self, model: Any) -> None:
         from fewshot_jax.inference.loading import load_encoder
 
-        loaded = load_encoder(model)
-        self._begin(loaded, loaded.name, loaded.no_examples())
+        model = load_encoder(model, self._precision)
+        own = hasattr(model, "no_examples")
+        self._begin(
+            model, model.name, model.no_examples() if own else reading.images(model, [], [])
+        )
 
     def _begin(self, model: Any, name: str, empty: Columns) -> Self:
         self.model, self.model_name = model, name
         self._examples, self._calibration = Examples([], [], empty), Examples([], [], empty)
         self._fitted: Rule | None = None
-        self._seen: dict[Path, str] = {}  # what each file held when this gallery last touched it
+        self._sources, self._said = None, False
+        # What each file held when this gallery last touched it.
+        self._seen: dict[Path, str] = getattr(self, "_seen", {})
         return self
+
+    @cached_property
+    def _backbone(self) -> Any:
+        from fewshot_jax.inference.loading import load_encoder
+        from fewshot_jax.models.pretrained import DEFAULT
+
+        return load_encoder(DEFAULT, self._precision)
+
+    def _switch(self, reason: str) -> None:
+        """From ink to the backbone, with every example read again."""
+        terminal.note(f"Using {self._backbone.name}: {reason}.")
+        labels, names = (
+            self.labels,
+            [name[len(f"{label}/") :] for label, name in zip(self.labels, self.names, strict=True)],
+        )
+        columns = reading.images(
+            self._backbone, self._sources, Examples([], [], {}).want_views(labels)
+        )
+        self._use(self._backbone)
+        self._add(labels, names, columns)
+
+    def _settle(self) -> None:
+        """Decide between ink and the backbone, by the examples so far."""
+        if not self._sources or self._fitted:
+            return
+        x, classes, _ = self._numbered()
+        if reason := choosing.on_reflection(self._sources, classes, x, lambda: self._backbone):
+            self._switch(reason)
+        elif not self._said:
+            terminal.note(f"Using {self.model_name}: these are drawings.")
+            self._said = True
 
     @classmethod
     def from_embeddings(cls, vectors: Any, labels: Any) -> Self:
@@ -68,7 +114,8 @@ class Gallery:
         """
         x = unit_vectors(vectors, None)
         gallery = cls.__new__(cls)._begin(None, "your own vectors", {"embeddings": x[:0].copy()})
-        return gallery._add(checked_labels(x, labels), [None] * len(x), {"embeddings": x})
+        gallery._add(checked_labels(x, labels), [None] * len(x), {"embeddings": x})
+        return gallery
 
     @property
     def labels(self) -> list[Label]:
@@ -86,7 +133,7 @@ class Gallery:
 
     @property
     def images(self) -> np.ndarray | None:
-        """Each example as the model sees it."""
+        """Each example as the model sees it; a photograph as the bytes of a small JPEG."""
         return self._examples.columns.get("images")
 
     @property
@@ -95,45 +142,55 @@ class Gallery:
         counts = Counter(self.labels).items()
         return dict(sorted(counts, key=lambda item: (isinstance(item[0], str), item[0])))
 
-    def _embed(self, inputs: Any) -> np.ndarray:
-        x = self.model.embed(inputs) if self.model else inputs
-        return x if "images" in self._examples else unit_vectors(x, self._examples.width)
+    def _vectors(self, inputs: Any) -> np.ndarray:
+        """For a gallery without pictures: of plain vectors, or of a module from `train`."""
+        return unit_vectors(
+            self.model.embed(inputs) if self.model else inputs, self._examples.width
+        )
 
-    def _read(self, inputs: Any) -> tuple[list[Any], Columns]:
-        """The file names and columns of new examples: of all of them, or none."""
-        has_pictures = "images" in self._examples
-        files = self.model and (has_pictures or image_io.are_files(inputs))
-        items = image_io.as_sequence(inputs) if files else inputs
-        if has_pictures:
-            embeddings, prepared, problems = self.model.embed_readable(items)
-            if problems:
-                raise FewshotError("\n".join([*problems.values(), "The gallery is unchanged."]))
-            columns = {"embeddings": embeddings, "images": prepared}
-        else:
-            columns = {"embeddings": self._embed(items)}
-        names = [
-            folders.normal_name(Path(item).name) if isinstance(item, str | os.PathLike) else None
-            for item in (items if files else columns["embeddings"])
-        ]
-        return names, columns
+    def _listed(self, inputs: Any) -> Any:
+        files = "images" in self._examples or (self.model and image_io.are_files(inputs))
+        return image_io.as_sequence(inputs) if files else inputs
 
-    def _add(self, labels: Sequence[Label], names: list[Any], columns: Columns) -> Self:
-        self._examples.extend(labels, names, columns)
+    def _read(self, items: Any, labels: Sequence[Label] | None) -> tuple[list[Any], Columns]:
+        """The file names and columns of new examples; with `labels`, of ones to enrol."""
+        if "images" in self._examples:
+            wanted = self._examples.want_views(labels) if labels else [False] * len(items)
+            return reading.names(items), reading.images(self.model, items, wanted)
+        x = self._vectors(items)
+        return reading.names(items if image_io.are_files(items) else x), {"embeddings": x}
+
+    def _add(self, labels: Sequence[Label], names: list[Any], columns: Columns) -> list[int]:
         self._fitted = None
+        return self._examples.extend(labels, names, columns)
+
+    def _enrol(self, labels: Sequence[Label], items: Any) -> Self:
+        if self._sources is None:
+            self._add(labels, *self._read(items, labels))
+        elif reason := choosing.at_first_sight(items):
+            self._switch(reason)
+            self._enrol(labels, items)
+        else:
+            names, columns = self._read(items, labels)
+            sources = [choosing.kept(item) for item in items]
+            self._sources += [sources[row] for row in self._add(labels, names, columns)]
         return self
 
     def add(self, label: Label, images: Any) -> Self:
         """Add a class, or more examples of one. An example that it has already is not repeated."""
-        label = checked_label(label)
-        names, columns = self._read(images)
+        label, items = checked_label(label), self._listed(images)
+        if "images" in self._examples and len(items):
+            return self._enrol([label] * len(items), items)
+        names, columns = self._read(items, None)
         if not names:
             raise FewshotError(f"A class needs a name and an image; got {label!r} and 0.")
-        return self._add([label] * len(names), names, columns)
+        self._add([label] * len(names), names, columns)
+        return self
 
     def add_folder(self, folder: PathLike) -> Self:
         """Add a subfolder a class, or loose files named for their class: all of them, or none."""
         files, labels = zip(*folders.labelled_files(Path(folder)), strict=True)
-        return self._add(labels, *self._read(files))
+        return self._enrol(labels, files)
 
     def remove(self, *names: Label) -> Self:
         """Remove whole classes, or single examples by their `names` or the paths they came from."""
@@ -145,7 +202,8 @@ class Gallery:
                 raise FewshotError(f"The gallery has no class named {name!r}, and no such example.")
             unwanted |= found
         single, pairs = unwanted - classes, enumerate(zip(self.labels, self.names, strict=True))
-        kept = (row for row, (a, b) in pairs if str(a) not in unwanted and b not in single)
+        kept = [row for row, (a, b) in pairs if str(a) not in unwanted and b not in single]
+        self._sources = self._sources and [self._sources[row] for row in kept]
         self._examples, self._fitted = self._examples.take(kept), None
         return self
 
@@ -163,7 +221,8 @@ class Gallery:
             if not isinstance(examples, str | os.PathLike):
                 raise FewshotError("Calibration needs a folder, or examples with their labels.")
             examples, labels = zip(*folders.labelled_files(Path(examples)), strict=True)
-        names, columns = self._read(examples)
+        self._settle()
+        names, columns = self._read(self._listed(examples), None)
         labels = checked_labels(columns["embeddings"], labels)
         usable = sum(count >= 2 for count in Counter(labels).values())
         if usable < _MIN_CALIBRATION_CLASSES:
@@ -172,7 +231,7 @@ class Gallery:
                 f"{source} has {usable}."
             )
         self._calibration.extend(labels, names, columns)
-        self._fitted = None
+        self._fitted = self._sources = None
         return self
 
     def _numbered(self) -> tuple[np.ndarray, np.ndarray, Encoder]:
@@ -202,8 +261,10 @@ class Gallery:
 
     @property
     def _rule(self) -> Rule:
+        self._settle()
         if self._fitted is None:
-            self._fitted = Rule.fit(*self._numbered(), self._others())
+            views = self._examples.columns.get("views")
+            self._fitted = Rule.fit(*self._numbered(), self._others(), views)
         return self._fitted
 
     def predict(
@@ -214,7 +275,16 @@ class Gallery:
         runners_up: int = 2,
     ) -> list[Prediction]:
         """Name each image. `false_accept_rate` is how often one of no class may be called known."""
-        return self.match(self._embed(images), false_accept_rate, runners_up)
+        self._settle()
+        if "images" not in self._examples:
+            return self.match(self._vectors(images), false_accept_rate, runners_up)
+        if not self.model.preprocessing.redraws:
+            return self.match(self.model.embed(images), false_accept_rate, runners_up)
+        read = self.model.embed_readable(images)
+        if read.problems:
+            raise FewshotError(next(iter(read.problems.values())))
+        answers = self.match(read.embeddings, false_accept_rate, runners_up)
+        return without_photographs(answers, read.photographs)
 
     def match(
         self, embeddings: np.ndarray, false_accept_rate: float, runners_up: int
@@ -235,6 +305,7 @@ class Gallery:
         """How well the examples recognise one another, and which of them look wrong."""
         from fewshot_jax.inference.galleries.audit import audit
 
+        self._settle()
         return audit(self._examples, list(self.classes), *self._numbered())
 
     def _require_no_loss(self, path: Path, checksum: str) -> None:
@@ -253,6 +324,7 @@ class Gallery:
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the gallery. Without `overwrite`, refuse to drop examples that it never had."""
         path = Path(path).resolve()
+        self._settle()
         model, rule = (
             self.model.to_parts() if self.model else None,
             self._rule.arrays() if self.labels else {},
@@ -276,6 +348,7 @@ class Gallery:
         model: "Model | Embedder | PathLike | None" = None,
         *,
         module: Any = None,
+        precision: str = "fastest",
     ) -> Self:
         """Open a gallery. With `model`, refuse one that a different model made.
 
@@ -288,7 +361,9 @@ class Gallery:
 
             asked = None if model is None else load_encoder(model)
             module = module or getattr(asked, "module", None)
-            own = contents.model and from_parts(*contents.model, None, module)
+            if contents.model:
+                own = from_parts(*contents.model, None, module, getattr(asked, "backbone", None))
+                own = load_encoder(own, precision)
             if asked and asked.fingerprint != (found := own.fingerprint if own else "no model"):
                 raise FewshotError(
                     f"{path} was made with {contents.model_name} ({found[:8]}), not {asked.name} "
@@ -298,7 +373,9 @@ class Gallery:
         gallery._examples, gallery._calibration = contents.examples, contents.calibration
         gallery._seen[Path(path).resolve()] = checksum
         if contents.rule:
-            gallery._fitted = Rule.restore(*gallery._numbered(), contents.rule)
+            gallery._fitted = Rule.restore(
+                *gallery._numbered(), contents.rule, contents.examples.columns.get("views")
+            )
         return gallery
 
     @classmethod

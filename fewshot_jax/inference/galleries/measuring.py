@@ -8,6 +8,7 @@ import numpy as np
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import open_set
 from fewshot_jax.inference.galleries.rule import Encoder, Rule
+from fewshot_jax.inference.galleries.views import EXAMPLES_WITH_VIEWS
 
 _QUERIES_A_CLASS, _MIN_STRANGER_CLASSES = 5, 30
 
@@ -56,13 +57,30 @@ def draw(
         )
 
 
+def fitted(
+    embeddings: np.ndarray,
+    views: np.ndarray | None,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    encoder: Encoder,
+) -> Rule:
+    """The rule of a gallery of these rows, given class by class, as enrolling would make it."""
+    first = np.arange(len(rows)) - np.searchsorted(classes, classes) < EXAMPLES_WITH_VIEWS
+    parts = None if views is None else views[rows] * first[:, None, None]
+    return Rule.fit(embeddings[rows], classes, encoder, None, parts)
+
+
 def measure(
-    embeddings: np.ndarray, encoder: Encoder, trials: Iterator[Trial], rates: Sequence[float]
+    embeddings: np.ndarray,
+    encoder: Encoder,
+    trials: Iterator[Trial],
+    rates: Sequence[float],
+    views: np.ndarray | None = None,
 ) -> list[dict[str, Any]]:
     """For each false-accept rate, how well `known` and the confidence serve these galleries."""
     found: list[list[Any]] = [[] for _ in rates]
     for examples, classes, queries, truth in trials:
-        rule = Rule.fit(embeddings[examples], classes, encoder)
+        rule = fitted(embeddings, views, examples, classes, encoder)
         for rate, kept in zip(rates, found, strict=True):
             best, confidences, _, known, fit = rule.match(embeddings[queries], rate)
             kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known, fit))

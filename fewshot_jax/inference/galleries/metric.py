@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewshot_jax.inference.galleries.views import Views
+
 _MAX_ROWS, _RUN, _MAX_DIRECTIONS = 5000, 16, 192
 # The ridge, in mean variances; and how much the spread between classes counts beside that within.
 _RIDGE, _BETWEEN = 1.5, 0.3
 # Either of these halves the strength of centring and whitening.
 _FEW_CLASSES, _FEW_EXAMPLES = 2, 10
+# With several views of the examples: the same two, and how much the spread among views counts.
+_VIEW_RIDGE, _VIEW_BETWEEN, _VIEW_WEIGHT = 1.0, 0.1, 3.0
 _ROWS_AT_ONCE = 4096
 
 
@@ -61,11 +65,13 @@ class Learned(NamedTuple):
 Metric = Whitened | Learned
 
 
-def whitened(x: np.ndarray, classes: np.ndarray, rows: np.ndarray) -> Whitened:
+def whitened(
+    x: np.ndarray, classes: np.ndarray, rows: np.ndarray, views: Views | None = None
+) -> Whitened:
     """Fitted to these rows of `x`, given class by class. With no rows, the plain cosine."""
     rng, width = np.random.default_rng(0), x.shape[1]
     plain = Whitened(np.zeros(width, np.float32), np.zeros((width, 0), np.float32))
-    if len(rows) < 2:
+    if len(rows) < 2 - bool(views):
         return plain
     # The strength follows the whole gallery's size, so that a fit to part of it scores alike.
     count, whole = int(classes.max()) + 1, min(len(x), _MAX_ROWS)
@@ -77,14 +83,18 @@ def whitened(x: np.ndarray, classes: np.ndarray, rows: np.ndarray) -> Whitened:
     spread = x[rows]
     means = np.stack([part.mean(0) for part in np.split(spread, starts[1:])])
     centre = means.mean(0)
-    spread -= np.repeat(means - _BETWEEN**0.5 * (means - centre), counts, 0)
-    ridge = _RIDGE / strength * float(np.vdot(spread, spread)) / min(whole - 1, width)
+    ridge, between = (_VIEW_RIDGE, _VIEW_BETWEEN) if views else (_RIDGE, _BETWEEN)
+    spread -= np.repeat(means - between**0.5 * (means - centre), counts, 0)
+    if views:
+        spread = np.concatenate([spread, _VIEW_WEIGHT**0.5 * views.spread(rows)])
+        whole += views.rows * whole // len(x)
+    ridge *= float(np.vdot(spread, spread)) / strength / min(whole - 1, width)
     if ridge < 1e-10:
         return plain
 
     # The leading directions, by a randomised SVD: the ridge swamps the others.
-    if len(rows) > _MAX_DIRECTIONS:
-        probe = rng.standard_normal((min(_MAX_DIRECTIONS, width), len(rows)), np.float32)
+    if len(spread) > _MAX_DIRECTIONS:
+        probe = rng.standard_normal((min(_MAX_DIRECTIONS, width), len(spread)), np.float32)
         spread = np.linalg.qr(spread @ (probe @ spread).T).Q.T @ spread
     variances, mixing = np.linalg.eigh((spread @ spread.T).astype(np.float64))
     directions = spread.T @ (mixing / np.sqrt(variances.clip(0) + ridge)).astype(np.float32)

@@ -48,11 +48,11 @@ class Scorer(NamedTuple):
     def similarities(self, queries: np.ndarray) -> np.ndarray:
         return self.metric.similarities(queries, self.x, self.solved.lengths)
 
-    def probe(self, rows: np.ndarray) -> Iterator[Probes]:
-        """Its own examples, each left out in turn."""
+    def probe(self, asked: np.ndarray, rows: np.ndarray) -> Iterator[Probes]:
+        """Its own examples, each left out in turn. `asked` has them as a query would be."""
         for chunk in class_scores.chunks(len(rows), len(self.x)):
             part = rows[chunk]
-            similarities = self.similarities(self.x[part])
+            similarities = self.similarities(asked[part])
             scores = class_scores.class_scores(similarities, self.layout, self.solved, part)
             yield _probes(scores, part, self.layout.classes[part])
 
@@ -81,6 +81,7 @@ def _probes(scores: np.ndarray, rows: np.ndarray, classes: np.ndarray) -> Probes
 def cross_validated(
     fit: Callable[[np.ndarray], Metric],
     x: np.ndarray,
+    asked: np.ndarray,
     layout: Layout,
     everything: bool = False,
 ) -> tuple[Probes, Probes, float]:
@@ -102,12 +103,12 @@ def cross_validated(
         if not (hidden | absent).any():
             continue
         scorer = Scorer.under(fit(layout.order[~(hidden | absent)[layout.order]]), x, layout)
-        found = joined(scorer.probe(np.flatnonzero((hidden | absent) & sampled)))
+        found = joined(scorer.probe(asked, np.flatnonzero((hidden | absent) & sampled)))
         strangers.append(found.where(hidden[found.rows]))
         members.append(found.where(absent[found.rows]))
         rival_rows = layout.order[layout.starts[strangers[-1].rivals[:, 0]]]
         if count > 1 and len(rival_rows):
-            a, b = x[strangers[-1].rows], x[rival_rows]
+            a, b = asked[strangers[-1].rows], x[rival_rows]
             for place, metric in enumerate((scorer.metric, plain)):
                 alike = metric.similarities(a[:, None], b[:, None], metric.lengths(b)[:, None])
                 distances[place] += np.sum(1 - alike)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,14 +13,13 @@ from fewshot_jax.inference.galleries.class_scores import Layout, Solved
 from fewshot_jax.inference.galleries.decision import GRID, Decision, Prior, Statistic, decide
 from fewshot_jax.inference.galleries.metric import Learned, Metric, Whitened, whitened
 from fewshot_jax.inference.galleries.probes import Scorer
+from fewshot_jax.inference.galleries.views import Views
 
 if TYPE_CHECKING:
     from fewshot_jax.inference.one_shot import OneShotModel
 
 # Raise this when a rule's arrays change their meaning: stored ones are then fitted again.
 REVISION = 1
-# A stranger from a gallery's own script is as near as the nearest of this many from any script.
-_LOOK_ALIKE = 5
 
 
 class Encoder(NamedTuple):
@@ -42,18 +41,21 @@ class Encoder(NamedTuple):
         unrelated = float(self.calibration.best_stranger(1, np.array(0.5)))
         return lambda scores: 1 - (equal - scores) / max(abs(equal - unrelated), 1e-6)
 
-    def metric(self, x: np.ndarray, layout: Layout, rows: np.ndarray) -> Metric:
+    def metric(
+        self, x: np.ndarray, layout: Layout, views: Views | None, rows: np.ndarray
+    ) -> Metric:
         if not (head := self.head):
-            return whitened(x, layout.classes, rows)
+            return whitened(x, layout.classes, rows, views)
         scale = self._scale(x.shape[1])
         return Learned(lambda queries, support: scale(head(queries, support)))
 
     def prior(self, classes: int, width: int, stretch: float) -> Prior | None:
         if not self.calibration:
             return None
-        strangers = self.calibration.best_stranger(_LOOK_ALIKE * classes, GRID)
+        strangers = self.calibration.best_stranger(self.calibration.look_alike * classes, GRID)
         both = np.stack([strangers, self.calibration.classmate(GRID)])
-        return Prior(*(1 - stretch * (1 - self._scale(width)(both))))
+        strangers, members = 1 - stretch * (1 - self._scale(width)(both))
+        return Prior(strangers, members, self.calibration.trust)
 
 
 class Matches(NamedTuple):
@@ -70,6 +72,7 @@ class Rule(NamedTuple):
     scorer: Scorer
     statistic: Statistic
     decision: Decision
+    views: Views | None
 
     @classmethod
     def fit(
@@ -78,18 +81,23 @@ class Rule(NamedTuple):
         classes: np.ndarray,
         encoder: Encoder,
         others: tuple[np.ndarray, np.ndarray] | None = None,
+        parts: np.ndarray | None = None,
     ) -> Self:
-        """To embeddings of classes 0, 1, …; `others` are more, with classes, to calibrate on."""
-        layout = Layout(classes)
-        metric = partial(encoder.metric, x, layout)
-        strangers, members, stretch = probes.cross_validated(metric, x, layout)
+        """To embeddings of classes 0, 1, …; `others` are more, with classes, to calibrate on.
+
+        `parts` (n, views, width) are further views of each example, or zeros.
+        """
+        layout, views = Layout(classes), Views.of(x, parts, classes)
+        asked, x = x, views.merged() if views else x
+        metric = partial(encoder.metric, x, layout, views)
+        strangers, members, stretch = probes.cross_validated(metric, x, asked, layout)
         scorer = Scorer.under(metric(layout.order), x, layout)
         if others:
             more = list(scorer.probe_with(*others))
             strangers, members = (probes.joined([each, *more]) for each in (strangers, members))
         prior = encoder.prior(len(layout.counts), x.shape[1], stretch)
         tightness = class_scores.tightness(layout, scorer.solved)
-        return cls(scorer, *decide(strangers, members, tightness, prior))
+        return cls(scorer, *decide(strangers, members, tightness, prior), views)
 
     def match(self, queries: np.ndarray, false_accept_rate: float, count: int = 1) -> Matches:
         if not 0 < false_accept_rate < 1:
@@ -120,18 +128,27 @@ class Rule(NamedTuple):
     def arrays(self) -> dict[str, np.ndarray]:
         parts = [self.scorer.solved, self.statistic, self.decision, self.scorer.metric]
         fields = {name: value for part in parts for name, value in part._asdict().items()}
+        fields |= {"kept": self.views.kept} if self.views else {}
         return {name: value for name, value in fields.items() if not callable(value)}
 
     @classmethod
     def restore(
-        cls, x: np.ndarray, classes: np.ndarray, encoder: Encoder, arrays: Mapping[str, np.ndarray]
+        cls,
+        x: np.ndarray,
+        classes: np.ndarray,
+        encoder: Encoder,
+        arrays: Mapping[str, np.ndarray],
+        parts: Any,
     ) -> Self:
         def fields(kind: type[Solved | Statistic | Decision | Whitened]) -> list[np.ndarray]:
             return [arrays[name] for name in kind._fields]
 
         layout = Layout(classes)
         metric = (
-            encoder.metric(x, layout, layout.order) if encoder.head else Whitened(*fields(Whitened))
+            encoder.metric(x, layout, None, layout.order)
+            if encoder.head
+            else Whitened(*fields(Whitened))
         )
-        scorer = Scorer(metric, x, layout, Solved(*fields(Solved)))
-        return cls(scorer, Statistic(*fields(Statistic)), Decision(*fields(Decision)))
+        views = Views(x, parts, arrays["kept"]) if "kept" in arrays else None
+        scorer = Scorer(metric, views.merged() if views else x, layout, Solved(*fields(Solved)))
+        return cls(scorer, Statistic(*fields(Statistic)), Decision(*fields(Decision)), views)

@@ -1,0 +1,75 @@
+"""`train-mcr` on the grocery sample: the frozen backbone, and its last blocks tuned."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from experiments import dependence
+from experiments.lab import Lab, Outputs, Record, accuracy
+from experiments.photos import samples
+from fewshot_jax import load_model, recipes
+from fewshot_jax.data.sources import open_source
+from fewshot_jax.evaluation.open_set import calibration_error
+from fewshot_jax.evaluation.trials import proportion
+from fewshot_jax.recipes.settings import BackboneClassifier
+from fewshot_jax.recipes.train_mcr import file_names
+from fewshot_jax.recipes.train_on_backbone import classifiers
+from fewshot_jax.reporting.tables import LOSS_NAMES, Table
+from fewshot_jax.training.settings import RunOptions
+
+SEEDS = {"frozen": 1, "finetune": 2}  # Nothing in the frozen fit is random.
+
+
+def measure(recipe: BackboneClassifier) -> Record:
+    source, found = open_source(samples.folder("grocery")), {}
+    with tempfile.TemporaryDirectory() as folder:
+        classifiers(recipe, source, RunOptions(Path(folder), report=False))
+        for loss, name in file_names(recipe.loss).items():
+            model = load_model(Path(folder, name))
+            test = source.load("test", model.preprocessing)
+            probabilities = model.probabilities(model.embed_prepared(test.images))
+            right = probabilities.argmax(1) == test.labels
+            found[loss] = {
+                "all": proportion(right)._asdict(),
+                "odd": proportion(right[test.labels % 2 == 1])._asdict(),
+                "calibration_error": calibration_error(probabilities.max(1), right),
+            }
+    return found
+
+
+def build(lab: Lab) -> Outputs:
+    lab = lab if samples.available() and not lab.smoke else lab.without_running()
+    code, rows = partial(dependence.source, "recipes/*backbone.py", *samples.FEATURES), []
+    for name, seeds in SEEDS.items():
+        each = [recipes.BACKBONE_MCR[name].updated(seed=seed) for seed in range(seeds)]
+        stored = (
+            lab.stored(
+                f"grocery-{name}-seed{r.seed}",
+                r.flat(),
+                partial(measure, r),
+                code,
+                dependence.defaults(r),
+            )
+            for r in each
+        )
+        runs = [run for run in stored if run]
+        for loss, title in LOSS_NAMES.items() if runs else ():
+            error = np.mean([run[loss]["calibration_error"] for run in runs])
+            rows.append(
+                [
+                    f"`{name}`",
+                    title,
+                    *(accuracy(runs, loss, part) for part in ("all", "odd")),
+                    f"{error:.3f}",
+                ]
+            )
+    header = [
+        "recipe",
+        "loss",
+        "all 81 classes",
+        "the 40 that chose no setting",
+        "calibration error",
+    ]
+    return {"photos-training": Table("", header, rows)} if rows else {}

@@ -1,0 +1,88 @@
+"""Framing a photograph for a pretrained backbone, and telling photographs from drawings."""
+
+import io
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fewshot_jax.data.images import ink
+
+_CENTRE = 0.875  # of the short side, as in the backbone's own evaluation
+# Each is a share of the short side, its place across and down, and a turn.
+_VIEWS = (
+    (0.7, 0, 0, None),
+    (0.7, 1, 0, Image.Transpose.FLIP_LEFT_RIGHT),
+    (0.5, 0.5, 0.5, None),
+    (0.85, 0.5, 0.5, Image.Transpose.ROTATE_90),
+)
+VIEWS = len(_VIEWS)
+MIN_SIDE_FOR_VIEWS = 64  # A part of a smaller image is a blur.
+THUMBNAIL_BYTES = 2500
+
+Look = Literal["drawing", "graphic", "photograph"]
+
+
+def _crop(image: Image.Image, size: int, share: float, across: float, down: float) -> Image.Image:
+    side = share * min(image.size)
+    left, top = across * (image.width - side), down * (image.height - side)
+    box = left, top, min(left + side, image.width), min(top + side, image.height)
+    return image.resize((size, size), Image.Resampling.BICUBIC, box).convert("RGB")
+
+
+def _backdrop(image: Image.Image) -> object:
+    """The one colour of all four corners, as round a logo or a product shot; otherwise None."""
+    corners = {image.getpixel((x, y)) for x in (0, -1) for y in (0, -1)}
+    return corners.pop() if len(corners) == 1 else None
+
+
+def centred(image: Image.Image, size: int) -> np.ndarray:
+    """The middle square; or all of an image that stands on a plain backdrop."""
+    if (colour := _backdrop(image)) is None:
+        return np.asarray(_crop(image, size, _CENTRE, 0.5, 0.5))
+    if max(image.size) > size * min(image.size):  # Or its short side would round to nothing.
+        image = image.resize((size, size))
+    return np.asarray(ImageOps.pad(image, (size, size), color=colour).convert("RGB"))  # type: ignore[arg-type]
+
+
+def views(image: Image.Image, size: int) -> np.ndarray:
+    """(VIEWS, size, size, 3): parts and turns, which show how a class's photographs may differ."""
+    crops = ((_crop(image, size, *place), turn) for *place, turn in _VIEWS)
+    return np.array([crop if turn is None else crop.transpose(turn) for crop, turn in crops])
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """The best small JPEG that fits a row of `THUMBNAIL_BYTES`."""
+    for side, quality in ((84, 60), (84, 35), (56, 35), (32, 20)):
+        small = Image.fromarray(pixels).resize((side, side), reducing_gap=1)
+        small.save(file := io.BytesIO(), "JPEG", quality=quality, optimize=True)
+        if file.tell() <= THUMBNAIL_BYTES:
+            break
+    return np.frombuffer(file.getvalue().ljust(THUMBNAIL_BYTES, b"\0"), np.uint8)
+
+
+def small(pixels: np.ndarray) -> np.ndarray:
+    """What a page keeps of a prepared image."""
+    return thumbnail(pixels) if pixels.shape[2] == 3 and len(pixels) > 128 else pixels.copy()
+
+
+def shown(stored: np.ndarray) -> np.ndarray:
+    """The pixels of a `thumbnail`, or of an image that is pixels already."""
+    return stored if stored.ndim > 1 else np.asarray(Image.open(io.BytesIO(stored.tobytes())))
+
+
+def is_photograph(grey: np.ndarray) -> bool:
+    """Whether this is surely no ink on paper: it has many tones, and they fill whole areas."""
+    step = max(min(grey.shape) // 48, 1)
+    counts = np.bincount(grey[::step, ::step].ravel() >> 3, minlength=32)
+    if np.sort(counts)[-3:].sum() > 0.93 * counts.sum() or min(grey.shape) < 20:
+        return False
+    small = Image.fromarray(grey)
+    small.thumbnail((160, 160))
+    return ink.fills_areas(np.asarray(small))
+
+
+def look(grey: np.ndarray) -> Look:
+    if is_photograph(grey):
+        return "photograph"
+    return "drawing" if ink.is_line_drawing(grey) else "graphic"

@@ -1,0 +1,41 @@
+"""What a classifier on a frozen backbone calls known: a gallery's rule, on some training images."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fewshot_jax._runtime.storage import Arrays
+from fewshot_jax.inference.galleries import rule
+from fewshot_jax.inference.galleries.arguments import unit_vectors
+from fewshot_jax.inference.galleries.class_scores import Layout
+from fewshot_jax.inference.galleries.rule import Encoder, Rule
+
+_ROWS, _MIN_A_CLASS = 2000, 5
+
+
+@dataclass(frozen=True)
+class Members:
+    arrays: Arrays
+
+    @classmethod
+    def fit(cls, features: np.ndarray, labels: np.ndarray) -> Self:
+        classes = np.unique(labels, return_inverse=True)[1]
+        order = np.random.default_rng(0).permutation(len(classes))
+        rows = order[
+            Layout(classes[order]).places < max(_ROWS // (classes.max() + 1), _MIN_A_CLASS)
+        ]
+        own = {"x": unit_vectors(features[rows], None).astype(np.float16), "classes": classes[rows]}
+        return cls(own | cls(own)._rule.arrays() | {"revision": np.array(rule.REVISION)})
+
+    @cached_property
+    def _rule(self) -> Rule:
+        given = self.arrays["x"].astype(np.float32), self.arrays["classes"], Encoder()
+        if self.arrays.get("revision") == rule.REVISION:
+            return Rule.restore(*given, self.arrays, None)
+        return Rule.fit(*given)
+
+    def known(self, features: np.ndarray, false_accept_rate: float) -> np.ndarray:
+        frozen = unit_vectors(features[:, : (width := self.arrays["x"].shape[1])], width)
+        return self._rule.match(frozen, false_accept_rate).known
