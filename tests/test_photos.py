@@ -147,6 +147,7 @@ def test_photographs_choose_the_backbone_and_the_gallery_stays_small(fewshot, ti
     done = fewshot("predict g new.jpg bad.jpg --format json --sheet s.html")
     assert json.loads(done.out)["label"] == "thing 3" and "bad.jpg" in done.err
     assert "100.0% of 40" in fewshot("audit g --sheet a.html").out
+    assert Gallery.load("g").predict(["in/thing 5/0.jpg"], false_accept_rate=1e-6)[0].known
     fresh = Gallery().add_folder("in").predict(["new.jpg"])[0]
     assert Gallery.load("g").predict(["new.jpg"])[0].confidence == pytest.approx(fresh.confidence)
     with (tiny / "model.safetensors").open("ab") as file:

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,45 @@ class Case(NamedTuple):
 
 def _worker(python: Any, module: str, **request: Any) -> Contender:
     return lambda _: work(python, module, **request)
+
+
+def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
+    @cache
+    def onnx() -> Path:
+        work(peers, "peer_photos", work="to_onnx", path=scratch / "dinov2.onnx")
+        return scratch / "dinov2.onnx"
+
+    def ours(precision: str, *size: int) -> Contender:
+        flags = "--format", "json", "--precision", precision
+        return lambda _: fewshot(
+            "predict", inputs.photo_gallery(scratch), inputs.photographs(scratch, *size), *flags
+        )
+
+    def peer(engine: str, *size: int) -> Contender:
+        return lambda _: work(
+            peers,
+            "peer_photos",
+            work="predict",
+            folder=inputs.photographs(scratch, *size),
+            engine=onnx() if engine == "onnx" else engine,
+        )
+
+    for title, size in {
+        "1": (1,),
+        "1,000 small": (1000,),
+        "100 of 12 megapixels": (100, 4000),
+    }.items():
+        rounds, first = (3, True) if size == (1,) else (1, False)
+        same = {"PyTorch": peer("float32", *size)}
+        yield Case("photographs", f"{title}, float32", ours("float32", *size), same, rounds, first)
+        fastest = {
+            "PyTorch, bfloat16": peer("bfloat16", *size),
+            "ONNX Runtime": peer("onnx", *size),
+        }
+        yield Case(
+            "photographs", f"{title}, default", ours("fastest", *size), fastest, rounds, first
+        )
+    yield Case("photographs", "10,000 small, default", ours("fastest", 10_000), {})
 
 
 def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
@@ -139,6 +178,8 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     )
     yield Case("processes", "`predict`, 10,000 images", predict(10_000), torch_predict(10_000))
     yield Case("processes", "`predict`, 20,000 images", predict(20_000), {})
+
+    yield from _photographs(peers, scratch)
 
     for count in (60_000, 600_000):
         streamed, resident = (

@@ -40,3 +40,28 @@ def mnist(scratch: Path) -> Path:
         arrays |= {split: np.asarray(data.images), f"{split}_labels": data.labels}
     np.savez(scratch / "mnist.npz", allow_pickle=False, **arrays)
     return scratch / "mnist.npz"
+
+
+@functools.cache
+def photographs(scratch: Path, count: int, width: int = 320) -> Path:
+    """JPEGs of soft colour and grain, at 4:3. Past the first few, they are links to those."""
+    folder, rng = scratch / f"photographs-{count}-{width}", np.random.default_rng(count)
+    folder.mkdir()
+    different = 200 if width < 1000 else 4
+    for number in range(count):
+        if number >= different:
+            (folder / f"{number}.jpg").hardlink_to(folder / f"{number % different}.jpg")
+            continue
+        patches = Image.fromarray(rng.integers(0, 230, (9, 12, 3), np.uint8))
+        pixels = np.asarray(patches.resize((width, width * 3 // 4)))
+        grain = rng.integers(0, 16, (*pixels.shape[:2], 1), np.uint8)
+        Image.fromarray(pixels.clip(0, 239) + grain).save(folder / f"{number}.jpg", quality=90)
+    return folder
+
+
+@functools.cache
+def photo_gallery(scratch: Path) -> Path:
+    from fewshot_jax import Gallery
+
+    Gallery().add_folder(photographs(scratch, 40)).save(scratch / "photo-gallery")
+    return scratch / "photo-gallery"

@@ -155,4 +155,6 @@ def predict(folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve({"step": step, "embed": embed, "play": episodes, "loss": loss, "predict": predict})
+    worker.serve(
+        {"step": step, "embed": embed, "episodes": episodes, "loss": loss, "predict": predict}
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
 # A set of photographs is one domain: its classes are look-alikes already, and unlike another's.
-PHOTO_PRIOR: dict[str, Any] = {"look_alike": 1, "trust": 0.25}
+PHOTO_PRIOR: dict[str, Any] = {"look_alike": 2, "trust": 0.06}
 CLASSMATE_QUANTILES = (np.arange(50) + 0.5) / 50
 
 

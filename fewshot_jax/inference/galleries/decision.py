@@ -152,7 +152,7 @@ def decide(
 
     # A class of few examples says little, and nearest neighbours tend to name each other.
     parts = [(seen, (1 + count / 30) / (sizes[group] + 2))]
-    trust = prior.trust ** (1 if classmates else 0.5) if prior else 0
+    trust = max(prior.trust, 0 if classmates else 0.5) if prior else 0
     if count:
         weight, reach = (0.6 + 1.2 / count, 3) if classmates else (1.2, 5)
         weight += trust * (1.2 * (count + 2) / (count + 22) - weight)
@@ -168,6 +168,7 @@ def decide(
     thresholds = np.interp(_RATES, chances / excess, values[order])
 
     shares = [1, *[_UNSEEN_IN_CONFIDENCE] * bool(count), *[_PRIOR_IN_CONFIDENCE] * bool(prior)]
+    weights[len(seen) :] *= 1 if classmates else 0.5  # Imagined members are cautious already.
     weights *= np.repeat(shares, [len(part) for part, _ in parts])
     spread = max(float(np.concatenate([fits, values]).std()), 1e-6)
     odds = _log_odds(fits, values, weights, evidence)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 _MIN_CALIBRATION_CLASSES = 5
+_ROUNDING = 2e-3  # between two embeddings of one image, in bfloat16
 
 
 class Gallery:
@@ -292,10 +293,19 @@ class Gallery:
         """`predict` from the gallery's own kind of embeddings."""
         if doubt := self._rule.decision.doubt:
             warnings.warn(doubt, stacklevel=3)
-        found = self._rule.match(embeddings, false_accept_rate, 1 + max(runners_up, 0))
+        count = 1 + max(runners_up, 0)
+        found = self._rule.match(embeddings, false_accept_rate, max(count, 2))
+        passes = found.known
+        if "images" in self._examples:  # However strict the threshold, an example is no stranger.
+            gaps = np.abs(embeddings - self.embeddings[found.nearest[:, 0]]).max(1, initial=0)
+            clear = found.confidences[:, 1:2].sum(1) < 0.99 * found.confidences[:, 0]
+            passes = passes | ((gaps < _ROUNDING) & clear)
         answers = []
         for nearest, confidences, known in zip(
-            found.nearest.tolist(), found.confidences.tolist(), found.known.tolist(), strict=True
+            found.nearest[:, :count].tolist(),
+            found.confidences[:, :count].tolist(),
+            passes.tolist(),
+            strict=True,
         ):
             best, *others = zip((self.labels[row] for row in nearest), confidences, strict=True)
             answers.append(Prediction(*best, known, others, nearest))
