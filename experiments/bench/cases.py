@@ -179,6 +179,21 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     yield Case("processes", "`predict`, 10,000 images", predict(10_000), torch_predict(10_000))
     yield Case("processes", "`predict`, 20,000 images", predict(20_000), {})
 
+    for classes in (1000, 10_000):
+        for job in ("enrol", "add a class", "predict 1", "predict 1,000"):
+            request = {
+                "work": "gallery",
+                "path": scratch / "vectors",
+                "classes": classes,
+                "job": job,
+            }
+            yield Case(
+                "galleries",
+                f"{classes:,} classes: {job}",
+                _worker(sys.executable, "ours", **request),
+                {},
+            )
+
     yield from _photographs(peers, scratch)
 
     for count in (60_000, 600_000):

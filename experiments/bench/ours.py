@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from experiments.bench import worker
-from fewshot_jax import load_model, losses
+from fewshot_jax import Gallery, load_model, losses
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.embeddings import evaluate
 from fewshot_jax.recipes import tasks
@@ -72,6 +72,26 @@ def episodes() -> dict[str, Any]:
     return worker.timed(work)
 
 
+def gallery(path: str, classes: int, job: str) -> dict[str, Any]:
+    """One job on a gallery of vectors with ten examples a class. Timed from outside."""
+    rng = np.random.default_rng(int(job == "enrol"))
+
+    def examples(count: int = 10) -> np.ndarray:
+        return 2 * rng.standard_normal(1536, "f") + rng.standard_normal((count, 1536), "f")
+
+    if job == "enrol":
+        made = Gallery.from_embeddings(examples(), [0] * 10)
+        for label in range(1, classes):
+            made.add(label, examples())
+        made.save(path, overwrite=True)
+    elif job == "add a class":
+        with Gallery.updating(path) as opened:
+            opened.add(classes, examples())
+    else:
+        Gallery.load(path).predict(examples(1 if job == "predict 1" else 1000))
+    return {}
+
+
 def official(model: str) -> dict[str, Any]:
     from experiments.oneshot import measures
 
@@ -98,4 +118,6 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve({work.__name__: work for work in (step, stream, embed, episodes, official, loss)})
+    worker.serve(
+        {work.__name__: work for work in (step, stream, embed, episodes, gallery, official, loss)}
+    )

@@ -1,3 +1,4 @@
+import os
 import tomllib
 from pathlib import Path
 
@@ -60,6 +61,8 @@ def test_the_demo_needs_no_download():
     "path", sorted(ROOT.glob("experiments/notebooks/*.ipynb")), ids=lambda path: path.stem
 )
 def test_notebooks_run(path, monkeypatch):
+    if "photographs" in path.stem and not os.environ.get("FEWSHOT_TEST_BACKBONE"):
+        pytest.skip("FEWSHOT_TEST_BACKBONE is not set")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=".")
     assert notebook.cells[-1].outputs
