@@ -1,6 +1,7 @@
 """`train-mcr` on the grocery sample: the frozen backbone, and its last blocks tuned."""
 
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +24,12 @@ SEEDS = {"frozen": 1, "finetune": 2}  # Nothing in the frozen fit is random.
 
 
 def measure(recipe: BackboneClassifier) -> Record:
-    source, found = open_source(samples.folder("grocery")), {}
+    source = open_source(samples.folder("grocery"))
+    found: Record = {}
     with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
         classifiers(recipe, source, RunOptions(Path(folder), report=False))
+        found["seconds"] = time.monotonic() - began
         for loss, name in file_names(recipe.loss).items():
             model = load_model(Path(folder, name))
             test = source.load("test", model.preprocessing)
@@ -55,6 +59,7 @@ def build(lab: Lab) -> Outputs:
             for r in each
         )
         runs = [run for run in stored if run]
+        seconds = f"{np.mean([run['seconds'] for run in runs]):.0f}" if runs else ""
         for loss, title in LOSS_NAMES.items() if runs else ():
             error = np.mean([run[loss]["calibration_error"] for run in runs])
             rows.append(
@@ -63,6 +68,7 @@ def build(lab: Lab) -> Outputs:
                     title,
                     *(accuracy(runs, loss, part) for part in ("all", "odd")),
                     f"{error:.3f}",
+                    seconds,
                 ]
             )
     header = [
@@ -71,5 +77,6 @@ def build(lab: Lab) -> Outputs:
         "all 81 classes",
         "the 40 that chose no setting",
         "calibration error",
+        "seconds, for both",
     ]
     return {"photos-training": Table("", header, rows)} if rows else {}

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fewshot_jax import mcr
+from fewshot_jax.data import images
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.images import ink
 from fewshot_jax.data.samplers import distinct
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
@@ -62,20 +64,31 @@ def spliced(data: Dataset) -> np.ndarray:
     return first
 
 
-def void_images(style: Preprocessing) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Blank images as the encoder would see them, and noise that is still to be prepared."""
+def _traced_noise(rng: np.random.Generator, style: Preprocessing, scale: int) -> np.ndarray:
+    """Noise has centre lines everywhere. Tracing real noise would cost a slow import."""
+    side = scale * style.size
+    points = np.argwhere(rng.random((side, side)) < rng.uniform(0.15, 0.5)).T.astype(np.float32)
+    draw = ink.as_strokes if style.framing == "strokes" else ink.as_digit
+    lengths = np.full(points.shape[1], 1.3, np.float32)
+    return draw(points - (side - 1) / 2, lengths, style.size)[..., None]
+
+
+def void_images(style: Preprocessing) -> np.ndarray:
+    """Blank images and noise, as the encoder would see them."""
     rng = np.random.default_rng(0)
     colours = np.linspace(0, 255, 16)[:, None].repeat(style.channels, 1)
     if style.channels == 3:
         colours = np.vstack([colours, 51 * np.indices((6, 6, 6)).reshape(3, -1).T])
     blanks = np.tile(colours.astype(np.uint8)[:, None, None], (1, style.size, style.size, 1))
+    if style.redraws:
+        return np.concatenate([blanks, [_traced_noise(rng, style, n) for n in (1, 1, 2, 4) * 4]])
     noise = [
         rng.integers(0, levels, (scale * style.size,) * 2 + depth, np.uint8) * (255 // (levels - 1))
         for scale in (1, 1, 2, 4)
         for levels in (2, 256)
         for depth in ((), (3,))
     ]
-    return blanks, noise
+    return np.concatenate([blanks, images.prepare(noise, style.updated(white=None))])
 
 
 def fit(

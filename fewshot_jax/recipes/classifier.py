@@ -72,8 +72,7 @@ def build(
     unseen = _sample(calibration, _MAX_CALIBRATION_IMAGES)
     unseen_features = finite_features(model, unseen)
     splices = strangers.spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
-    blanks, noise = strangers.void_images(recipe.preprocessing)
-    voids = np.concatenate([blanks, model.embed_readable(noise).prepared])
+    voids = strangers.void_images(recipe.preprocessing)
     made = np.split(model.embed_prepared(np.concatenate([splices, voids])), [len(splices)])
     return replace(
         model,

@@ -93,12 +93,12 @@ def decode_ink(source: ImageLike, white: float | None = None) -> np.ndarray:
 def redrawn(grey: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     size, framing = preprocessing.size, preprocessing.framing
     if framing == "strokes":
-        return ink.as_strokes(grey, size)[..., None]
+        return ink.as_strokes(*ink.centre_lines(grey), size)[..., None]
     if grey.shape == (size, size):
         for candidate in (grey, 255 - grey):
             if ink.in_digit_style(candidate[None])[0]:
                 return candidate[..., None]
-    return ink.as_digit(grey, size)[..., None]
+    return ink.as_digit(*ink.centre_lines(grey), size)[..., None]
 
 
 def as_sequence(images: Any) -> Sequence[ImageLike] | np.ndarray:

@@ -139,18 +139,16 @@ def _draw(
     return (rows.T * lengths) @ columns * (np.sqrt(zoom.prod()) / (pen * np.sqrt(2 * np.pi)))
 
 
-def as_strokes(grey: np.ndarray, size: int) -> np.ndarray:
+def as_strokes(points: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
     """Light strokes on black, centred on their mean and scaled by their spread."""
-    points, lengths = centre_lines(grey)
     spread, reach = np.sqrt(points.var() + 1), np.abs(points).max(1, keepdims=True) + 1
     zoom = np.minimum(0.2 * size / spread, 0.5 * size / reach)
     image = _draw(points, lengths, zoom, (size - 1) / 2, size, pen=0.022 * size)
     return (np.tanh(image) * 255).astype(np.uint8)
 
 
-def as_digit(grey: np.ndarray, size: int) -> np.ndarray:
+def as_digit(points: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
     """MNIST's style: a thick light pen, in a box of 20/28 of the side, centred on its mass."""
-    points, lengths = centre_lines(grey)
     zoom = np.full((2, 1), 17 / 28 * size / (np.ptp(points, axis=1).max() + 1), np.float32)
     image = _draw(points, lengths, zoom, size / 2, size, pen=0.028 * size)
     return (np.clip(2.2 * image - 0.15, 0, 1) * 255).astype(np.uint8)
