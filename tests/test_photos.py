@@ -7,6 +7,7 @@ import os
 import threading
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -269,6 +270,22 @@ def test_train_siamese_adapts_the_backbone_and_eval_measures_both(fewshot, tiny)
         assert read_json(f"{name}/results.json")["splits"]["all"]["unstructured"]["mean"] > 0.9
     assert "dinov2-small" in read_json("plain/results.json")["data"]
     assert Gallery("run").add_folder("d").predict([photo(4, 9)])[0].label == "thing 4"
+
+
+@pytest.mark.parametrize(
+    "command", ["train-mcr --steps 1", "train-siamese --loss prototypical --steps 1"]
+)
+def test_a_flag_that_the_backbone_cannot_honour_trains_from_scratch(fewshot, command):
+    fewshot(command, "--no-report --out run --dataset", photo_folder("d", range(5), range(3)))
+    assert read_json("run/config.json")["framing"] == "pixels"
+
+
+def test_a_backbone_exports():
+    write_tiny("tiny")
+    model, images = load_model("tiny"), [photo(0), photo(1)]
+    model.export("tiny.jax")
+    exported = jax.export.deserialize(bytearray(Path("tiny.jax").read_bytes()))
+    assert_allclose(exported.call(model.prepare(images)), model.embed(images), atol=1e-4)
 
 
 @real_weights

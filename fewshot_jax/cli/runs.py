@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 from fewshot_jax import recipes
 from fewshot_jax._runtime import terminal
@@ -31,6 +31,19 @@ def show(results: Any, build: Callable[[Any], list[tables.Table]]) -> None:
         terminal.note(f"Results are in {results['folder']}")
 
 
+def _flags_in(arguments: list[str]) -> set[str]:
+    words = (word.partition("=")[0] for word in arguments if word.startswith("--"))
+    return {word.removeprefix("--no-").lstrip("-").replace("-", "_") for word in words}
+
+
+def _serves(backbone: Any, given: Any, flags: set[str]) -> bool:
+    """Whether this recipe on a backbone can honour every flag of the recipe that was given."""
+    tuning = {"steps", "learning_rate", "batch_size"}
+    usable = backbone.flat().keys() - (set() if backbone.blocks else tuning)
+    losses = get_args(get_type_hints(type(backbone))["loss"])
+    return flags & given.flat().keys() <= usable and given.loss in losses
+
+
 def training(
     command: str, dataset: str, arguments: list[str], *families: tuple[Any, Mapping[str, Any]]
 ) -> tuple[Any, Any, RunOptions]:
@@ -51,12 +64,7 @@ def training(
             kind, command, arguments, default=kind(recipe=name, training=recipe or usual, **rest)
         )
 
-    # A flag that only one family has asks for that family.
-    flags = {
-        word.partition("=")[0].removeprefix("--no-").lstrip("-").replace("-", "_")
-        for word in arguments
-        if word.startswith("--")
-    }
+    flags = _flags_in(arguments)
     own, other = (kinds[name][1].flat().keys() for name in (scratch, pretrained))
     name = asked or (pretrained if flags & (other - own) else scratch)
     given = parsed(name)
@@ -67,14 +75,12 @@ def training(
     from fewshot_jax.recipes.upgrade import began_from_scratch
 
     source = open_source(given.dataset, given.kind)
-    tunes = kinds[pretrained][1].blocks or not flags & {"steps", "learning_rate", "batch_size"}
     free = (
         not asked
-        and not flags & (own - other)
-        and tunes
-        and not began_from_scratch(command, given.run)
+        and recipes.suits_a_backbone(source)
+        and _serves(kinds[pretrained][1], given.training, flags)
     )
-    if free and recipes.suits_a_backbone(source):
+    if free and not began_from_scratch(command, given.run):
         given = parsed(name := pretrained)
     if name in families[0][1]:
         init = initial_model(given.training.init) if given.training.init else None

@@ -184,5 +184,6 @@ def fills_areas(grey: np.ndarray) -> bool:
         return False
     faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
     if _paper_is_flat(grey) is not None:
-        return _outline(_cropped(ink, 0.2)[0] > 0.2)[2] > _SOLID_PEN
+        blur = 3 / max(grey.shape)  # It thickens the strokes of a small image.
+        return _outline(_cropped(ink, 0.2)[0] > 0.2)[2] > _SOLID_PEN + blur
     return bool(faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint))
