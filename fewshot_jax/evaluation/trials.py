@@ -96,7 +96,9 @@ def accuracy(episodes: Episodes, scores: np.ndarray) -> Accuracy:
     credit = np.diagonal(best, axis1=1, axis2=2) / best.sum(2)
     ways = np.arange(scores.shape[2])
     rivals = np.where(ways[:, None] == ways, -np.inf, scores).argmax(2)
-    return over_classes(episodes, credit, rivals)
+    # Where several classes beat the right one, none is to blame: another would take its place.
+    ahead = np.sum(scores > np.diagonal(scores, axis1=1, axis2=2)[..., None], 2)
+    return over_classes(episodes, credit, np.where(ahead > 1, ways, rivals))
 
 
 def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> Accuracy:
