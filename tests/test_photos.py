@@ -211,6 +211,25 @@ def test_a_view_that_is_another_class_is_dropped():
     assert_allclose(views.merged(), [np.array([3, 0, 1]) / 10**0.5, right], atol=1e-3)
 
 
+def test_twins_get_no_views():
+    whole = np.float32([[1, 0, 0], [0.995, 0.0999, 0]])
+    assert not Views.of(whole, np.float16([[[0.8, 0, 0.6]]] * 2), np.arange(2)).kept.any()
+
+
+@real_weights
+def test_signs_that_differ_by_a_turn_stay_apart():
+    def sign(turn, hand):
+        image = disc("blue", hand)
+        arrow = [(22, 42), (51, 42), (51, 28), (76, 48), (51, 68), (51, 54), (22, 54)]
+        ImageDraw.Draw(image).polygon(arrow, "white")
+        return image.rotate(turn + hand, fillcolor="white")
+
+    gallery, turns = Gallery(), [0, 90, 180, 270]
+    for turn in turns:
+        gallery.add(turn, [sign(turn, 0)])
+    assert [each.label for each in gallery.predict([sign(turn, 2) for turn in turns])] == turns
+
+
 def test_a_thumbnail_of_noise_fits_its_row():
     stored = photos.thumbnail(np.random.default_rng(0).integers(0, 2, (224, 224, 3), "B") * 255)
     assert stored.shape == (photos.THUMBNAIL_BYTES,) and photos.shown(stored).shape[2] == 3

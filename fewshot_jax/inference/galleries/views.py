@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 EXAMPLES_WITH_VIEWS = 5  # of each class; more gain nothing
+_TWIN = 0.3
 
 
 class Views(NamedTuple):
@@ -14,15 +15,20 @@ class Views(NamedTuple):
 
     @classmethod
     def of(cls, whole: np.ndarray, parts: np.ndarray | None, classes: np.ndarray) -> Self | None:
-        """Without views that are all but another class's example, as a mirrored arrow is."""
+        """Without views that would blur a class into another, as a mirrored arrow would.
+
+        Those are views that lie nearer to another class, and all views of an example that differs
+        from another class by much less than its views do.
+        """
         if parts is None or not parts.any():
             return None
         kept = np.asarray(parts.any(2))
         for rows in np.array_split(np.flatnonzero(kept[:, 0]), len(whole) ** 2 // 2**22 + 1):
-            alike = parts[rows].astype(np.float32) @ whole.T
-            own = alike[np.arange(len(rows)), :, rows]
-            other = alike.max(2, where=classes[rows, None, None] != classes, initial=-1)
-            kept[rows] &= 1 - other > 0.8 * (1 - own)
+            alike = np.concatenate([whole[rows, None], parts[rows]], 1) @ whole.T
+            to_own = 1 - alike[np.arange(len(rows)), 1:, rows]
+            to_other = 1 - alike.max(2, where=classes[rows, None, None] != classes, initial=-1)
+            has_twin = to_other[:, :1] < _TWIN * np.median(to_own, 1, keepdims=True)
+            kept[rows] &= (to_other[:, 1:] > 0.8 * to_own) & ~has_twin
         return cls(whole, parts, kept)
 
     @property
