@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fewshot_jax.inference.classifier import Classifier
     from fewshot_jax.inference.galleries.gallery import Gallery
 
-_CHUNK = 256
+_CHUNK = 512
 _SHEET_TITLE = "Predictions from"
 _MAX_SHEET_IMAGES = 1000
 
