@@ -18,15 +18,15 @@ SHAPES = ((1, "even"), (5, "even"), (10, "even"), (10, "single"), (5, "two looks
 CLASS_TOKEN = 384
 
 
-def measure(lab: Lab) -> Record:
+def measure() -> Record:
     found: Record = {"unknowns": {}, "accuracy": {}}
     for name, title in samples.NAMES.items():
         pool = samples.pool(name)
-        for n, k in lab.some(SIZES.get(name, [])):
-            most = 2 if lab.smoke else 100 if n < 20 else 20
+        for n, k in SIZES.get(name, []):
+            most = 100 if n < 20 else 20
             found["unknowns"][f"{title}, {n} × {k}"] = gallery_grid.unknowns(pool, n, k, most)
-        for k, shape in lab.some(SHAPES[: 2 if name == "fashion" else None]):
-            count = 2 if lab.smoke else 20 if name == "grocery" else 50
+        for k, shape in SHAPES[: 2 if name == "fashion" else None]:
+            count = 20 if name == "grocery" else 50
             galleries = gallery_grid.accuracies(
                 pool, len(pool.groups[0]), k, shape, count, CLASS_TOKEN
             )
@@ -36,8 +36,8 @@ def measure(lab: Lab) -> Record:
 
 def build(lab: Lab) -> Outputs:
     code = partial(dependence.source, *RULE, *samples.FEATURES)
-    lab = lab if samples.available() else lab.without_running()
-    if not (found := lab.stored("photo-galleries", [SIZES, SHAPES], partial(measure, lab), code)):
+    lab = lab if samples.available() and not lab.smoke else lab.without_running()
+    if not (found := lab.stored("photo-galleries", [SIZES, SHAPES], measure, code)):
         return {}
     rows = [gallery_grid.accuracy_row(*each) for each in found["accuracy"].items()]
     return {
