@@ -165,25 +165,30 @@ def in_digit_style(images: np.ndarray) -> np.ndarray:
     return centred & (extent > 0.55) & (extent < 0.76) & (images.max((1, 2)) > 200)
 
 
-def is_line_drawing(grey: np.ndarray) -> bool:
-    """Whether this is thin ink on paper, and not a photograph of a thing."""
+def _coverage(grey: np.ndarray) -> tuple[float, float, float] | None:
+    """The shares of faint and of strong ink, and the pen's width; None if it is blank."""
     try:
         ink = find_ink(grey)
     except FewshotError:
+        return None
+    pen = _outline(_cropped(ink, 0.2)[0] > 0.2)[2]
+    return float(np.mean(ink > 0.1)), float(np.mean(ink > 0.4)), pen
+
+
+def is_line_drawing(grey: np.ndarray) -> bool:
+    """Whether this is thin ink on paper, and not a photograph of a thing."""
+    if not (found := _coverage(grey)):
         return False
-    faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
-    thin = _outline(_cropped(ink, 0.2)[0] > 0.2)[2] < _THICKEST_PEN
-    return bool(faint < 0.25 and strong > 0.45 * faint and thin)
+    faint, strong, pen = found
+    return faint < 0.25 and strong > 0.45 * faint and pen < _THICKEST_PEN
 
 
 def fills_areas(grey: np.ndarray) -> bool:
     """Whether what stands out from the paper is too widespread, or too broad, to be strokes."""
-    try:
-        ink = find_ink(grey)
-    except FewshotError:
+    if not (found := _coverage(grey)):
         return False
-    faint, strong = np.mean(ink > 0.1), np.mean(ink > 0.4)
+    faint, strong, pen = found
     if _paper_is_flat(grey) is not None:
         blur = 3 / max(grey.shape)  # It thickens the strokes of a small image.
-        return _outline(_cropped(ink, 0.2)[0] > 0.2)[2] > _SOLID_PEN + blur
-    return bool(faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint))
+        return pen > _SOLID_PEN + blur
+    return faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint)

@@ -262,7 +262,6 @@ class Gallery:
 
     @property
     def _rule(self) -> Rule:
-        self._settle()
         if self._fitted is None:
             views = self._examples.columns.get("views")
             self._fitted = Rule.fit(*self._numbered(), self._others(), views)

@@ -1,6 +1,5 @@
 """From a caller's images, arrays or vectors to a gallery's columns."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,7 @@ _PHOTOS_AT_ONCE = 64
 def names(items: Any) -> list[str | None]:
     """Each item's file name, if it has one."""
     return [
-        folders.normal_name(Path(item).name) if isinstance(item, str | os.PathLike) else None
-        for item in items
+        folders.normal_name(Path(item).name) if image_io.is_path(item) else None for item in items
     ]
 
 
