@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from fewshot_jax.errors import FewshotError
+
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
 # A set of photographs is one domain: its classes are look-alikes already, and unlike another's.
 PHOTO_PRIOR: dict[str, Any] = {"look_alike": 2, "trust": 0.06}
 CLASSMATE_QUANTILES = (np.arange(50) + 0.5) / 50
+
+
+def require_rate(rate: float) -> None:
+    if not 0 < rate < 1:
+        raise FewshotError(f"The false-accept rate must lie between 0 and 1, not {rate}.")
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import ink
 from fewshot_jax.data.samplers import distinct
 from fewshot_jax.data.settings import Preprocessing
-from fewshot_jax.errors import FewshotError
+from fewshot_jax.evaluation.calibration import require_rate
 
 _RATES = np.geomspace(1e-3, 1, 61)
 # Real strangers pass somewhat more often than their stand-ins.
@@ -37,8 +37,7 @@ class Neighbourhoods(NamedTuple):
 
     def known(self, features: np.ndarray, answers: np.ndarray, rate: float) -> np.ndarray:
         """For each row, whether it is near enough to the class that it was given."""
-        if not 0 < rate < 1:
-            raise FewshotError(f"The false-accept rate must lie between 0 and 1, not {rate}.")
+        require_rate(rate)
         limit = np.interp(rate, [0, *_RATES], [0, *self.limits])
         return _strangeness(*self.distances(features), answers) < min(limit, _TIE)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewshot_jax.inference.galleries.probes import Probes
+from fewshot_jax.inference.galleries.probes import Probes, joined
 
 GRID = (np.arange(200) + 0.5) / 200
 _PRIOR_WEIGHT = 2.0  # in classes
@@ -142,7 +142,7 @@ def decide(
     if prior and classmates < len(GRID):
         imagined = _imagined(all_probes, prior.members)
         copies = np.arange(classmates).repeat(len(GRID) // 4)
-        members = Probes(*map(np.concatenate, zip(members.where(copies), imagined, strict=True)))
+        members = joined([members.where(copies), imagined])
     elif not classmates:
         members = _imagined(all_probes, seen.mean() + (8 * GRID - 0.5) * seen.std())
     scores = np.column_stack([members.own, members.rival_scores])

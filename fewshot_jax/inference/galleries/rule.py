@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation.calibration import Calibration
+from fewshot_jax.evaluation.calibration import Calibration, require_rate
 from fewshot_jax.inference.galleries import class_scores, probes
 from fewshot_jax.inference.galleries.class_scores import Layout, Solved
 from fewshot_jax.inference.galleries.decision import GRID, Decision, Prior, Statistic, decide
@@ -100,10 +99,7 @@ class Rule(NamedTuple):
         return cls(scorer, *decide(strangers, members, tightness, prior), views)
 
     def match(self, queries: np.ndarray, false_accept_rate: float, count: int = 1) -> Matches:
-        if not 0 < false_accept_rate < 1:
-            raise FewshotError(
-                f"The false-accept rate must lie between 0 and 1, not {false_accept_rate}."
-            )
+        require_rate(false_accept_rate)
         count = min(count, len(self.scorer.layout.counts))
         chunks = class_scores.chunks(max(len(queries), 1), len(self.scorer.x))
         parts = (self._match(queries[chunk], false_accept_rate, count) for chunk in chunks)
