@@ -8,15 +8,19 @@ if TYPE_CHECKING:
     from fewshot_jax import losses, mcr, optim
     from fewshot_jax.errors import FewshotError
     from fewshot_jax.evaluation.embeddings import evaluate
+    from fewshot_jax.inference.correlation import MaximalCorrelation
     from fewshot_jax.inference.estimator import MCRClassifier
     from fewshot_jax.inference.galleries.gallery import Gallery
     from fewshot_jax.inference.loading import load_model
+    from fewshot_jax.inference.regressor import MCRRegressor
     from fewshot_jax.training.api import train
 
 __all__ = [
     "FewshotError",
     "Gallery",
     "MCRClassifier",
+    "MCRRegressor",
+    "MaximalCorrelation",
     "evaluate",
     "load_model",
     "losses",
@@ -30,6 +34,8 @@ __getattr__ = lazy.names(
         "FewshotError": "errors",
         "Gallery": "inference.galleries.gallery",
         "MCRClassifier": "inference.estimator",
+        "MCRRegressor": "inference.regressor",
+        "MaximalCorrelation": "inference.correlation",
         "evaluate": "evaluation.embeddings",
         "load_model": "inference.loading",
         "train": "training.api",

@@ -17,7 +17,7 @@ from fewshot_jax.training.settings import RunOptions
 @dataclass(frozen=True, kw_only=True)
 class Training:
     dataset: str
-    """mnist, digits, omniglot[-small1|-small2], tfds:NAME, an .npz, or a folder of classes."""
+    """mnist, digits, omniglot[-small1|-small2], tfds:NAME, an .npz, or a folder of images."""
     kind: Literal["ink", "photo"] | None = None
     """What the images are; by default judged from a sample. It changes other defaults."""
     run: RunOptions
@@ -74,7 +74,9 @@ def training(
     from fewshot_jax.recipes.stages import initial_model
     from fewshot_jax.recipes.upgrade import began_from_scratch
 
-    source = open_source(given.dataset, given.kind)
+    source = open_source(given.dataset, given.kind, "unlabelled" in kinds)
+    if not asked and name == scratch and (source.unlabelled or "unlabelled" in flags):
+        given = parsed(name := "unlabelled")
     free = (
         not asked
         and recipes.suits_a_backbone(source)
@@ -82,6 +84,8 @@ def training(
     )
     if free and not began_from_scratch(command, given.run):
         given = parsed(name := pretrained)
+    if name == pretrained and source.unlabelled:
+        given = parsed(name, kinds[name][1].updated(loss="hscore"))
     if name in families[0][1]:
         init = initial_model(given.training.init) if given.training.init else None
         if (fitted := recipes.adapted(kinds[name][1], source, init)) != kinds[name][1]:

@@ -49,6 +49,16 @@ def _affine(spec: Augmentation, draws: Array, side: int) -> tuple[Array, Array]:
     return jnp.stack([rows, columns]), amounts[5:7] * spec.shift * side
 
 
+def _toned(images: Array, amount: float, seeds: Array) -> Array:
+    """For half of the images black rises. Contrast mostly does, and differs a little by channel."""
+    count = 2 + images.shape[-1]
+    draws = (2 * noise.uniform(seeds, noise.TONE, count) - 1)[:, None, None]
+    amounts = amount * (seeds != 0)[:, None, None, None]
+    black = 0.6 * amounts * jnp.maximum(draws[..., :1], 0)
+    gain = jnp.exp(amounts * (1 + 2 * draws[..., 1:2] + draws[..., 2:] / 2))
+    return jnp.clip((images - black) * gain, 0, 1)
+
+
 def augment(spec: Augmentation, images: Array, seeds: Array, orientations: Array | None) -> Array:
     """Jitter uint8 (n, side, side, c) where the seed is not 0, turn, and scale to [0, 1]."""
     if spec == Augmentation() and orientations is None:
@@ -75,4 +85,5 @@ def augment(spec: Augmentation, images: Array, seeds: Array, orientations: Array
     # The barrier keeps the transposition out of the product, where it is slow on a CPU.
     flat = jax.lax.optimization_barrier(weights.reshape(len(grid), -1).T)
     ys, xs = jnp.matmul(flat, grid, precision="highest").reshape(2, -1, side, side)
-    return _resample(images, ys, xs) / 255
+    moved = _resample(images, ys, xs) / 255
+    return _toned(moved, spec.tone, seeds) if spec.tone else moved

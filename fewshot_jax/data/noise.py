@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-AUGMENTATION, DROPOUT = 1, 2  # Streams, so that the uses of one seed are independent.
+AUGMENTATION, DROPOUT, TONE = 1, 2, 3  # Streams, so that the uses of one seed are independent.
 _GOLDEN = np.uint32(0x9E3779B9)
 
 

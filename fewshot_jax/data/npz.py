@@ -13,6 +13,7 @@ from fewshot_jax.data.images.folders import split_named
 from fewshot_jax.errors import FewshotError
 
 _PAIRS = (("images", "labels"), ("x", "y"))
+Splits = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def _keys(names: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -27,6 +28,14 @@ def _keys(names: Iterable[str]) -> dict[str, tuple[str, str]]:
             if partner in spelled and (split := split_named(rest) if rest else "train"):
                 found.setdefault(split, (spelled[name], spelled[partner]))
     return found
+
+
+def _lone_images(names: Iterable[str]) -> str | None:
+    """The array of training images in a file without labels."""
+    names = list(names)
+    found = _keys([*names, *(re.sub("(?i)images", "labels", name) for name in names)])
+    found = found or _keys([*names, *(re.sub("(?i)x", "y", name) for name in names)])
+    return found["train"][0] if "train" in found else names[0] if len(names) == 1 else None
 
 
 def _checked(path: Path, pixels: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,17 +56,22 @@ def _checked(path: Path, pixels: np.ndarray, labels: np.ndarray) -> tuple[np.nda
     return np.asarray(images.as_sequence(pixels)), labels
 
 
-def read(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Images and labels, by split."""
+def read(path: Path, may_lack_labels: bool = False) -> tuple[Splits, str]:
+    """Images and labels, by split. Where the labels are only zeros, also why."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if "train" not in (keys := _keys(arrays)):
+            if "train" in (keys := _keys(arrays)):
+                splits, why = {split: (arrays[x], arrays[y]) for split, (x, y) in keys.items()}, ""
+            elif may_lack_labels and "labels" not in arrays and (name := _lone_images(arrays)):
+                pixels, others = arrays[name], [each for each in arrays if each != name]
+                splits = {"train": (pixels, np.zeros(pixels.shape[:1], int))}
+                why = "it has no array `labels`" + f", and {others} are not read" * bool(others)
+            else:
                 missing = sorted({"images", "labels"} - set(arrays))
                 raise ValueError(f"it holds {list(arrays)}, without {missing}")
-            splits = {split: (arrays[x], arrays[y]) for split, (x, y) in keys.items()}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FewshotError(
             f"{path} is not an .npz of plain arrays `images` and `labels`, or `x_train` and "
             f"`y_train`: {error}"
         ) from error
-    return {split: _checked(path, *pair) for split, pair in splits.items()}
+    return {split: _checked(path, *pair) for split, pair in splits.items()}, why

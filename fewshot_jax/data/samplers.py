@@ -91,6 +91,27 @@ def full_batches(count: int, batch_size: int, seed: int) -> Sampler:
     return described(lambda step: items(step)[0], count, batch_size, seed)
 
 
+def views(count: int, batch_size: int, examples: int, seed: int) -> Sampler:
+    """Epochs in which each image comes `examples` times, as a class of its own; as in `classes`."""
+    items = _shuffled(count, _classes_a_batch(batch_size, examples), seed)
+    choose = described(lambda step: np.tile(items(step)[0], examples), count, batch_size, seed)
+
+    def sample(step: int) -> Batch:
+        batch = choose(step)
+        return batch._replace(labels=batch.rows)
+
+    return sample
+
+
+def _classes_a_batch(batch_size: int, examples: int) -> int:
+    if batch_size % examples or batch_size < 2 * examples:
+        raise FewshotError(
+            f"--batch-size {batch_size} must be a multiple of --examples {examples}, "
+            "and hold at least two classes."
+        )
+    return batch_size // examples
+
+
 def classes(
     data: Dataset, batch_size: int, examples: int, orientations: int, alphabets: int, seed: int
 ) -> Sampler:
@@ -98,13 +119,7 @@ def classes(
 
     Where there are too few classes to fill the batch, they repeat, under the same label.
     """
-    count = batch_size // examples
-    if batch_size % examples or count < 2:
-        raise FewshotError(
-            f"--batch-size {batch_size} must be a multiple of --examples {examples}, "
-            "and hold at least two classes."
-        )
-    shortest = data.counts.argmin()
+    count, shortest = _classes_a_batch(batch_size, examples), data.counts.argmin()
     if (short := examples - data.counts[shortest]) > 0:
         raise FewshotError(
             f"Class {data.class_names[shortest]} has {data.counts[shortest]} images, "

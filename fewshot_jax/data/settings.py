@@ -46,6 +46,8 @@ class Augmentation(Settings):
     """Largest shift, as a share of the side."""
     elastic: float = bounded(0.0, 0, 1)
     """Largest smooth local displacement, as a share of the side."""
+    tone: float = bounded(0.0, 0, 1)
+    """How far black and contrast move. It thins and thickens ink, and tints colour."""
     flip: bool = False
     """Mirror half of the images, keeping their class."""
     chance: float = bounded(1.0, 0, 1)

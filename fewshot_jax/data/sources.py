@@ -38,6 +38,7 @@ class Source:
     splits: tuple[str, ...]
     read: Callable[[str, Preprocessing], Dataset]
     white: float | None = None  # the stored value that is white, unless the images are 8-bit
+    unlabelled: str = ""  # why all its images count as one class, if they do
 
     @property
     def is_omniglot(self) -> bool:
@@ -49,7 +50,9 @@ class Source:
         return data if stream or size > _MAX_BYTES_IN_MEMORY else data.in_memory()
 
 
-def open_source(name: str | Path, kind: Kind | None = None) -> Source:
+def open_source(
+    name: str | Path, kind: Kind | None = None, may_lack_labels: bool = False
+) -> Source:
     """Open a data set. Whether it is ink or photographs is judged from a sample, unless given."""
     name = str(name)
     if name == "mnist":
@@ -69,9 +72,10 @@ def open_source(name: str | Path, kind: Kind | None = None) -> Source:
     elif name.startswith("tfds:"):
         source = _tfds(name)
     elif Path(name).is_dir():
-        source = _folder(Path(name))
+        source = _folder(Path(name), may_lack_labels)
     elif Path(name).is_file():
-        source = _arrays(str(Path(name).resolve()), npz.read(Path(name)))
+        arrays, why = npz.read(Path(name), may_lack_labels)
+        source = replace(_arrays(str(Path(name).resolve()), arrays), unlabelled=why)
     else:
         raise FewshotError(
             f"--dataset {name} is no file or folder, and not one of {', '.join(BUILT_IN)} "
@@ -191,10 +195,24 @@ def _arrays(name: str, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> S
     return _listed(name, splits, lambda: [copies.of_arrays(x) for x, _ in splits.values()])
 
 
-def _folder(folder: Path) -> Source:
+def _why_unlabelled(files: Mapping[str, list[tuple[Path, str]]]) -> str:
+    names = {name for _, name in files["train"]}
+    loose = all(folders.normal_name(file.stem) == name for file, name in files["train"])
+    if loose and len(files) == 1 and 2 * len(names) > len(files["train"]):
+        return (
+            "its images lie loose, and their names are not read. If each file is a class of its "
+            "own, use `fewshot enroll`, which needs no training; if the names give classes, sort "
+            "the files into a subfolder a class"
+        )
+    return "all its images are in one subfolder" * (len(names) == 1)
+
+
+def _folder(folder: Path, may_lack_labels: bool) -> Source:
+    files = folders.split_files(folder)
+    why = _why_unlabelled(files) if may_lack_labels else ""
     splits = {
-        split: (np.array([file for file, _ in found], object), [name for _, name in found])
-        for split, found in folders.split_files(folder).items()
+        split: (np.array([file for file, _ in found], object), ["" if why else n for _, n in found])
+        for split, found in files.items()
     }
 
     def identify() -> list[np.ndarray]:
@@ -203,7 +221,8 @@ def _folder(folder: Path) -> Source:
         return np.split(copies.of_files(list(np.concatenate(parts))), ends[:-1])
 
     name = str(folder.resolve())
-    return _listed(name, splits, identify, describe=lambda split, row: splits[split][0][row])
+    source = _listed(name, splits, identify, describe=lambda split, row: splits[split][0][row])
+    return replace(source, unlabelled=why)
 
 
 def _tfds(name: str) -> Source:

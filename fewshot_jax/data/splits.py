@@ -1,5 +1,6 @@
 """Which images train, which validate and which test. No split depends on a run's seed."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ EVAL10 = (
 )
 _HELD_OUT_SHARE = 0.2
 MAX_HELD_OUT = 10_000
+_MIN_UNLABELLED, _UNLABELLED_HELD_OUT = 30, (5, 500)
 
 
 class Split(NamedTuple):
@@ -130,6 +132,32 @@ def _own_new_classes(
     trained = np.array(train.class_names)[train.counts > 0]
     new = (own.counts >= 2) & ~np.isin(own.class_names, trained)
     return own.only(new) if new.sum() >= 2 else None
+
+
+def without_labels(
+    source: Source,
+    preprocessing: Preprocessing,
+    stream: bool,
+    jitter: Callable[[np.ndarray], np.ndarray],
+) -> Split:
+    """Each image as a class of its own. Those held out come twice, each time through `jitter`."""
+    data = source.load("train", preprocessing, stream).distinct()
+    why = source.unlabelled or "that was asked for"
+    if len(data) < _MIN_UNLABELLED:
+        raise FewshotError(
+            f"{source.name} has {len(data)} different images, and training without labels needs "
+            f"{_MIN_UNLABELLED} or more. It would be without labels because {why}."
+        )
+    count = int(np.clip(len(data) // 20, *_UNLABELLED_HELD_OUT))
+    held = np.random.default_rng(0).permutation(len(data)) < count
+    train, numbers = data.where(~held).images, np.arange(count).repeat(2)
+    twice = jitter(data.images[np.flatnonzero(held)][numbers])
+    text = (
+        f"training without labels, because {why}. {len(train):,} images train; validation matches "
+        f"two jittered views of each of {count} others, which says nothing of any classes"
+    )
+    own = Dataset.named(train, np.arange(len(train)))
+    return Split(own, Dataset.named(twice, numbers), "validation", text)
 
 
 def by_class(source: Source, preprocessing: Preprocessing, stream: bool) -> Split:

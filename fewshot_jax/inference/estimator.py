@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-import jax
 import numpy as np
 import optax
 from sklearn import base
@@ -16,6 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
+from fewshot_jax.inference import learned
 from fewshot_jax.mcr import canonical, readout, ridge, rows
 
 _BATCH_SIZE = 256
@@ -52,13 +52,9 @@ class MCRClassifier(
     ['b']
     """
 
-    _parameter_constraints: ClassVar = {
+    _parameter_constraints: ClassVar = learned.SETTINGS | {
         "n_components": [Interval(Integral, 1, None, closed="left"), None],
         "shrinkage": [Interval(Real, 0, 1, closed="both"), StrOptions({"auto", "ledoit-wolf"})],
-        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
-        "max_steps": [Interval(Integral, 1, None, closed="left")],
-        "learning_rate": [Interval(Real, 0, None, closed="neither")],
-        "random_state": ["random_state"],
     }
 
     def __init__(
@@ -81,9 +77,7 @@ class MCRClassifier(
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A `sample_weight` of 0 drops a row, and one of 2 repeats it."""
         self._validate_params()
-        hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
-        if not all(isinstance(width, int) and width > 0 for width in hidden):
-            raise ValueError(f"`hidden_layer_sizes` must be positive integers, but is {hidden}")
+        hidden = learned.widths(self.hidden_layer_sizes)
         X, y = validate_data(self, X, y, dtype=(np.float64, np.float32, np.float16))
         check_classification_targets(y)
         weights = rows.checked_weights(sample_weight, len(X))
@@ -99,7 +93,7 @@ class MCRClassifier(
         self.readout_ = self._readout(data, choice.spectrum)
         return self
 
-    def _readout(self, data: rows.Rows, spectrum: canonical.Spectrum) -> readout.Readout:
+    def _readout(self, data: rows.Labelled, spectrum: canonical.Spectrum) -> readout.Readout:
         if self.shrinkage != "auto":
             mean, g, prior = self.solution_.label_model()
             return readout.Readout(mean, g.T * prior, prior)
@@ -112,8 +106,8 @@ class MCRClassifier(
         return readout.refined(data, spectrum)
 
     def _learn(
-        self, X: np.ndarray, labels: np.ndarray, weights: np.ndarray, hidden: list[int]
-    ) -> list[Any]:
+        self, X: np.ndarray, labels: np.ndarray, weights: np.ndarray, hidden: tuple[int, ...]
+    ) -> learned.Layers:
         from fewshot_jax.models import MLP, LabelHScore
         from fewshot_jax.training.api import train
 
@@ -131,7 +125,7 @@ class MCRClassifier(
             return order[np.searchsorted(ends, draws)]
 
         trained = train(
-            MLP(tuple(hidden), classes),
+            MLP(hidden, classes),
             LabelHScore(classes),
             x.astype(np.float32),
             labels,
@@ -142,11 +136,9 @@ class MCRClassifier(
             seed=seed,
             progress=False,
         )
-        params = jax.tree.map(np.float64, trained.variables["params"])
-        return [params[f"hidden{n + 1}"] for n in range(len(hidden))] + [params["output"]]
+        return learned.layers_of(trained.variables["params"])
 
     def _features(self, X: np.ndarray) -> np.ndarray:
-        """In float64, so that no row's answer depends on the rows beside it."""
         for number, layer in enumerate(self.layers_):
             X = np.maximum(X, 0) if number else self.scaler_.transform(X.astype(float))
             X = X @ layer["kernel"] + layer["bias"]

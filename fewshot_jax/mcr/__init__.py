@@ -11,7 +11,7 @@ import numpy as np
 from fewshot_jax.mcr.canonical import canonical_pairs
 from fewshot_jax.mcr.readout import onto_simplex
 from fewshot_jax.mcr.ridge import Choice, Shrinkage, choose
-from fewshot_jax.mcr.rows import Rows, checked
+from fewshot_jax.mcr.rows import Labelled, checked
 
 
 class LabelModel(NamedTuple):
@@ -58,16 +58,14 @@ def _adjusted(squared: np.ndarray, explained: float, dimensions: int) -> np.ndar
     return adjusted * min(1, dimensions * explained / max(adjusted.sum(), 1e-12))
 
 
-def solve(rows: Rows, choice: Choice) -> MaximalCorrelations:
+def solve(rows: Labelled, choice: Choice) -> MaximalCorrelations:
     """`maximal_correlations`, for a caller that has further use for the rows and the spectrum."""
-    spectrum, amount, explained = choice
-    dimensions = len(rows.prior) - 1
-    whitening = spectrum.whitening(amount, keep=1 - amount)
-    left, slopes, projection = canonical_pairs(rows.cross, whitening, dimensions)
+    _, amount, explained = choice
+    left, slopes, projection = canonical_pairs(rows.cross, choice.whitening, rows.dimensions)
     # Shrinking the covariance shrinks its between-class part by the same factor.
     squared = np.minimum((1 - amount) * slopes**2, 1)
     if explained is not None:
-        squared = _adjusted(squared, explained, dimensions)
+        squared = _adjusted(squared, explained, rows.dimensions)
     g = left / np.sqrt(rows.prior)[:, None]
     return MaximalCorrelations(
         np.sqrt(squared), rows.mean, rows.widened(projection), g, rows.prior, amount, slopes
@@ -124,7 +122,7 @@ def transferability(
         return float(np.sum(solve(rows, choice).correlations ** 2))
     if choice.explained is None:
         raise ValueError("`labels` has one row of each class, where any features would fit alike")
-    return float((len(rows.prior) - 1) * choice.explained)
+    return float(rows.dimensions * choice.explained)
 
 
 def posterior(features: Any, model: LabelModel) -> np.ndarray:

@@ -11,9 +11,9 @@ class Spectrum(NamedTuple):
     variances: np.ndarray  # (r,)
     directions: np.ndarray  # (k, r)
 
-    def whitening(self, ridge: float, keep: float = 1.0) -> np.ndarray:
-        """The (k, r) map that whitens keep · Σ + ridge · I."""
-        return self.directions / np.sqrt(keep * self.variances + ridge)
+    def whitening(self, ridge: float) -> np.ndarray:
+        """The (k, r) map that whitens Σ + ridge · I."""
+        return self.directions / np.sqrt(self.variances + ridge)
 
 
 def exact_spectrum(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewshot_jax.mcr.canonical import Spectrum
-from fewshot_jax.mcr.rows import Rows
+from fewshot_jax.mcr.rows import Labelled, Rows
 
 _PENALTY = 0.25  # of a row's mean squared length, against the loss summed over rows
 _ITERATIONS = 100
@@ -37,7 +37,7 @@ def penalty(rows: Rows, spectrum: Spectrum) -> float:
     return _PENALTY * spectrum.variances.sum() / rows.count
 
 
-def refined(rows: Rows, spectrum: Spectrum) -> Readout:
+def refined(rows: Labelled, spectrum: Spectrum) -> Readout:
     """Minimise that convex loss over the directions of `spectrum`, from the closed form."""
     from scipy.optimize import minimize
 

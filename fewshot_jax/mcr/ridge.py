@@ -1,19 +1,18 @@
 """How the features' covariance is regularised: by a given amount, or as the rows suggest."""
 
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fewshot_jax.mcr.canonical import Spectrum, exact_spectrum, quick_spectra
 from fewshot_jax.mcr.readout import penalty
-from fewshot_jax.mcr.rows import Rows
+from fewshot_jax.mcr.rows import Paired, Rows
 
 Shrinkage = float | Literal["auto", "ledoit-wolf"]
 
-# In mean eigenvalues. With few rows, leaving one out tilts the prior against its class, which makes
-# huge ridges look best. They tell noise from signal, but predict badly, so that use is capped.
+# In mean eigenvalues.
 _RIDGES = 10.0 ** np.array([-8, -6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 2, 3, 5])
-_LARGEST_TO_PREDICT = 0.3
 _ROWS_LEFT_OUT = 2000
 _STANDARD_ERRORS = 2.0
 _WIDE = 16
@@ -24,8 +23,17 @@ class Choice(NamedTuple):
 
     spectrum: Spectrum
     shrinkage: float
-    # The share of the label's variance that is explained on rows left out, where any were.
+    # The share of the second view's variance that is explained on rows left out, where any were.
     explained: float | None = None
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The factor on each of the spectrum's directions that whitens that covariance."""
+        return ((1 - self.shrinkage) * self.spectrum.variances + self.shrinkage) ** -0.5
+
+    @property
+    def whitening(self) -> np.ndarray:
+        return self.spectrum.directions * self.weights
 
 
 def _ledoit_wolf(rows: Rows, variances: np.ndarray) -> float:
@@ -36,24 +44,26 @@ def _ledoit_wolf(rows: Rows, variances: np.ndarray) -> float:
     return float(np.clip(noise / distance, 0, 1)) if distance > 0 else 0.0
 
 
-def _left_out_errors(
-    rows: Rows, spectrum: Spectrum, ridges: np.ndarray, picked: np.ndarray
-) -> np.ndarray:
-    """(ridges, picked): the squared error in a row's whitened label, had it not been fitted."""
+def left_out_residuals(
+    rows: Paired, spectrum: Spectrum, ridges: Iterable[float], picked: np.ndarray
+) -> Iterator[np.ndarray]:
+    """For each ridge: these rows' second view less its prediction, had they not been fitted."""
     scores, cross = rows.centred[picked] @ spectrum.directions, rows.cross @ spectrum.directions
-    classes, root = rows.classes[picked], np.sqrt(rows.prior)
-    share, squares = (rows.shares / rows.copies)[picked], scores**2
-    errors = []
+    share, squares, second = (rows.shares / rows.copies)[picked], scores**2, rows.second(picked)
     for ridge in ridges:
         inverse = 1 / (spectrum.variances + ridge)
-        residuals = scores @ (cross * inverse).T + root
-        residuals[np.arange(len(picked)), classes] -= 1 / root[classes]
         remaining = np.maximum(1 - share * (1 + squares @ inverse), 1e-12)
-        errors.append(np.sum(residuals**2, 1) / remaining**2)
-    return np.array(errors)
+        yield (second - scores @ (cross * inverse).T) / remaining[:, None]
 
 
-def _in_one_unit(rows: Rows) -> bool:
+def _left_out_errors(
+    rows: Paired, spectrum: Spectrum, ridges: np.ndarray, picked: np.ndarray
+) -> np.ndarray:
+    """(ridges, picked)"""
+    return np.array([np.vecdot(r, r) for r in left_out_residuals(rows, spectrum, ridges, picked)])
+
+
+def in_one_unit(rows: Rows) -> bool:
     """Whether the columns are of a size, as pixels and embeddings are and most tables are not."""
     sizes = np.abs(rows.mean[rows.varying]) + np.ptp(rows.centred, axis=0)
     if len(sizes) < _WIDE:
@@ -63,16 +73,21 @@ def _in_one_unit(rows: Rows) -> bool:
     return top < 16 * middle and top < 32 * low
 
 
-def _by_leaving_out(rows: Rows) -> Choice:
-    # Standardising blows up nearly constant pixels; not doing so lets one unit drown the others.
-    # Few rows cannot show which is worse, so the columns' sizes decide until the rows overrule.
+def likely_scales(rows: Rows) -> list[np.ndarray]:
+    """What to divide the columns by: one scale for all, or each one's own. The likelier is first.
+
+    Standardising blows up nearly constant pixels; not doing so lets one unit drown the others.
+    Few rows cannot show which is worse, so the columns' sizes decide until the rows overrule.
+    """
     scales = [np.full_like(rows.spread, np.sqrt(np.mean(rows.spread**2))), rows.spread]
-    scales = scales if _in_one_unit(rows) else scales[::-1]
-    # A row that is alone in its class can never be predicted from the others.
-    usable = np.flatnonzero(np.bincount(rows.classes, rows.copies)[rows.classes] > 1)
+    return scales if in_one_unit(rows) else scales[::-1]
+
+
+def _by_leaving_out(rows: Paired) -> Choice:
+    scales, usable = likely_scales(rows), rows.predictable
     if not len(usable):
         [spectrum] = quick_spectra(rows.centred, rows.shares, scales[0])
-        ridge = _LARGEST_TO_PREDICT * spectrum.variances.mean()
+        ridge = rows.largest_ridge * spectrum.variances.mean()
         return Choice(spectrum, ridge / (1 + ridge))
 
     spectra = quick_spectra(rows.centred, rows.shares, *scales)
@@ -96,17 +111,18 @@ def _by_leaving_out(rows: Rows) -> Choice:
     spectrum, relative = spectra[chosen], _RIDGES[np.argmin(errors[chosen] @ shares)]
     ridges = np.array([relative * spectrum.variances.mean(), np.inf])
     error, blind = _left_out_errors(rows, spectrum, ridges, usable) @ rows.shares[usable]
-    ridge = min(relative, _LARGEST_TO_PREDICT) * spectrum.variances.mean()
+    ridge = min(relative, rows.largest_ridge) * spectrum.variances.mean()
     return Choice(spectrum, ridge / (1 + ridge), max(1 - error / blind, 0.0))
 
 
 def choose(rows: Rows, shrinkage: Shrinkage) -> Choice:
+    """Only paired rows can be left out, as "auto" needs."""
     named = isinstance(shrinkage, str)
     if shrinkage not in ("auto", "ledoit-wolf") and (named or not 0 <= float(shrinkage) <= 1):
         raise ValueError(
             f"`shrinkage` must be 'auto', 'ledoit-wolf' or between 0 and 1, but is {shrinkage!r}"
         )
-    if shrinkage == "auto" and rows.varying.any() and len(rows.prior) > 1:
+    if shrinkage == "auto" and isinstance(rows, Paired) and rows.varying.any() and rows.dimensions:
         return _by_leaving_out(rows)
     rounding = rows.precision * np.hypot(rows.spread, rows.mean[rows.varying])
     spectrum = exact_spectrum(rows.centred, rows.shares, rows.spread, rounding)

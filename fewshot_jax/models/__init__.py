@@ -6,11 +6,11 @@ from fewshot_jax._runtime import lazy
 
 if TYPE_CHECKING:
     from fewshot_jax.models.cnn import Encoder
-    from fewshot_jax.models.heads import LabelHScore, LogLoss
+    from fewshot_jax.models.heads import LabelHScore, LogLoss, PairedHScore
     from fewshot_jax.models.layers import FastConv, FastDense
     from fewshot_jax.models.mlp import MLP
 
-__all__ = ["MLP", "Encoder", "FastConv", "FastDense", "LabelHScore", "LogLoss"]
+__all__ = ["MLP", "Encoder", "FastConv", "FastDense", "LabelHScore", "LogLoss", "PairedHScore"]
 __getattr__ = lazy.names(
     __name__,
     {
@@ -20,5 +20,6 @@ __getattr__ = lazy.names(
         "LabelHScore": "heads",
         "LogLoss": "heads",
         "MLP": "mlp",
+        "PairedHScore": "heads",
     },
 )

@@ -1,4 +1,4 @@
-"""What a loss learns beside the network: a table of labels, or a judge of pairs."""
+"""What a loss learns beside the network: a function of the labels, or a judge of pairs."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -28,6 +28,21 @@ class LabelHScore(nn.Module):
         return -losses.label_hscore(
             f, labels, g, nested=self.nested, center=self.center, weights=weights
         )
+
+
+class PairedHScore(nn.Module):
+    """Minus the centred H-score of the features against `g(labels)`, which is learned too.
+
+    With no `g`, the labels are its values, which must be centred and uncorrelated. Their second
+    moment is then known, and a batch's would only add noise. Larger columns count for more.
+    """
+
+    g: nn.Module | None = None
+
+    def __call__(self, f: Array, labels: Array) -> Array:
+        if self.g is None:
+            return -jnp.vecdot(f, labels - f / 2).mean()
+        return -losses.hscore(f, self.g(labels), center=True)
 
 
 class LogLoss(nn.Module):

@@ -87,6 +87,18 @@ SIAMESE = {
         validate_every=500,
         keep_best=True,
     ),
+    "unlabelled": SiameseRecipe(
+        Architecture(("24x5p", "48x3p", "64x3"), 64, 128, "valid", output="norm"),
+        Preprocessing(28, 1, "digits"),
+        Augmentation(rotation=15, shear=0.2, zoom=0.18, shift=0.1, elastic=0.08, tone=0.7),
+        Optimization("muon", 1e-2, weight_decay=0.05, warmup=0.05),
+        batch_size=256,
+        loss="hscore",
+        unlabelled=True,
+        projector=16,
+        scale=16,
+        steps=4000,
+    ),
 }
 
 # On a pretrained backbone. The first of each is the default for photographs.
@@ -96,11 +108,12 @@ BACKBONE_SIAMESE = {"adapt": BackboneEncoder(blocks=2, steps=60)}
 # The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
 KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
 
+_PHOTO_VIEWS = Augmentation(rotation=5, shear=0.05, zoom=0.15, shift=0.1, tone=0.4)
 _REFERENCES = (MCR["paper"], SIAMESE["koch"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
 _MAX_SMALL_SIDE, _MAX_SMALL_PHOTOS = 64, 5000
-_MIN_STEPS = 400
+_MIN_STEPS, _UNLABELLED_EPOCHS = 400, 100
 _MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
 
 
@@ -117,6 +130,9 @@ def _for_photos(recipe: Recipe, source: "Source") -> Any:
         preprocessing=Preprocessing(size, source.channels),
         augmentation=Augmentation(rotation=3, zoom=0.05, shift=0.05),
     )
+    if isinstance(recipe, SiameseRecipe) and recipe.unlabelled:
+        recipe = recipe.updated(augmentation=_PHOTO_VIEWS, features=128, projector=32, scale=32)
+        return recipe if size >= _MIN_INK_SIDE else recipe.updated(padding="same")
     if isinstance(recipe, SiameseRecipe):
         return recipe.updated(orientations=1, views=1, composites=0)
     assert isinstance(recipe, MCRRecipe)
@@ -141,6 +157,9 @@ def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) ->
             batches = -(-source.count // recipe.batch_size)
             recipe = recipe.updated(epochs=max(recipe.epochs, _MIN_STEPS // batches))
             recipe = _for_classes(recipe, source.classes)
+        if isinstance(recipe, SiameseRecipe) and recipe.unlabelled:
+            steps = _UNLABELLED_EPOCHS * source.count * recipe.examples // recipe.batch_size
+            recipe = recipe.updated(steps=min(max(steps, _MIN_STEPS), recipe.steps))
     if init is None:
         return recipe.updated(white=source.white)
     # Ink framing is part of what an encoder has learned, but makes nonsense of photographs.

@@ -27,7 +27,7 @@ from fewshot_jax.training.api import Trained
 from fewshot_jax.training.task import Task
 
 _CHUNK, _BATCH = 64, 4
-_MAX_IMAGES_WITH_VIEWS, _MAX_CACHED_IMAGES = 2000, 100_000
+MAX_IMAGES_WITH_VIEWS, _MAX_CACHED_IMAGES = 2000, 100_000
 _RADIUS = 30**0.5
 
 
@@ -81,7 +81,7 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
     network, size = model.network.clone(part="frozen"), model.preprocessing.size
     if network.tuned and len(data) > _MAX_CACHED_IMAGES:
         raise FewshotError(f"Tuning takes at most {_MAX_CACHED_IMAGES:,} images: pass --samples.")
-    copies = 1 + photos.VIEWS * (with_views and len(data) <= _MAX_IMAGES_WITH_VIEWS)
+    copies = 1 + photos.VIEWS * (with_views and len(data) <= MAX_IMAGES_WITH_VIEWS)
     features: list[np.ndarray] = []
     tokens = None
 

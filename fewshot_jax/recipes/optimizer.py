@@ -21,7 +21,8 @@ def learning_rate(settings: Optimization, steps: int) -> optax.Schedule:
 
 def _encoders_matrices(params: Any) -> Any:
     """A label table's rows are looked up one by one: it is no map for Muon to even out."""
-    return optim.matrices(params) | {"head": jax.tree.map(lambda _: False, params["head"])}
+    chosen = optim.matrices(params)
+    return chosen | {"head": {k: k != "table" and v for k, v in chosen["head"].items()}}
 
 
 def build_optimizer(

@@ -26,6 +26,7 @@ SiameseLoss = Literal[
     "soft-hgr",
 ]
 
+_NEED_LABELS = ("cosine-softmax", "hscore-table", "pair", "contrastive")
 _MAX_PAIRS_AN_EPOCH = _MAX_TRIAL_IMAGES = 200_000_000
 _MAX_SOFT_HGR_VIEWS = 32  # Each pair of views is compiled on its own.
 
@@ -110,6 +111,10 @@ class SiameseRecipe(Recipe):
     """The training loss."""
     steps: int = bounded(1000, 1, MAX_STEPS)
     """Training steps."""
+    unlabelled: bool = False
+    """Read no labels: an image's classmates are other jittered views of it."""
+    projector: int = bounded(0, 0, 4096)
+    """Compare images in this many dimensions, behind a layer that is then dropped; 0 for none."""
     head: Literal["cosine", "l2", "l1"] = "cosine"
     """How embeddings are compared; l1 and l2 are learned, by the pair and all-pairs losses."""
     margin: float | None = bounded(None, 0)
@@ -139,6 +144,14 @@ class SiameseRecipe(Recipe):
             raise FewshotError(f"--head {self.head} is learned by --loss pair or all-pairs only.")
         if self.head != "cosine" and (self.views != 1 or self.whiten):
             raise FewshotError(f"--head {self.head} needs --views 1 and --whiten 0.")
+        if self.head != "cosine" and self.projector:
+            raise FewshotError(f"--head {self.head} needs --projector 0.")
+        needs_classes = self.whiten or self.composites or self.orientations > 1
+        if self.unlabelled and (needs_classes or self.loss in _NEED_LABELS):
+            raise FewshotError(
+                "Without labels there is no --whiten, --composites or --orientations, and no "
+                f"--loss {', '.join(_NEED_LABELS)}."
+            )
         if self.loss == "soft-hgr" and self.examples > _MAX_SOFT_HGR_VIEWS:
             raise FewshotError(f"--loss soft-hgr takes --examples {_MAX_SOFT_HGR_VIEWS} at most.")
         # By default there are at most two million.

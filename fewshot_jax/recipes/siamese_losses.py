@@ -11,10 +11,12 @@ from jax import Array
 
 from fewshot_jax import losses
 from fewshot_jax.models.heads import init_pair_head, pair_logits
+from fewshot_jax.models.layers import BatchNorm, FastDense
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.recipes.settings import SiameseRecipe
 from fewshot_jax.training.step import Metrics
 
+_PROJECTOR_WIDTH = 128
 _SCALES = {"cosine-softmax": 20.0, "prototypical": 15.0, "hscore-table": 100.0}
 
 
@@ -80,6 +82,11 @@ class SiameseObjective(nn.Module):
 
     @nn.compact
     def __call__(self, f: Array, _: Any, training_rows: TrainingRows) -> Metrics:
+        if self.recipe.projector:
+            # The loss discards whatever jitter changes. A layer before it keeps more.
+            f = FastDense(_PROJECTOR_WIDTH, use_bias=False, name="projector_hidden")(f)
+            f = nn.relu(BatchNorm(name="projector_norm")(f, training_rows))
+            f = FastDense(self.recipe.projector, name="projector_output")(f)
         if self.is_initializing():
             for name, value in self._first_head(self.make_rng("params"), f.shape[1]).items():
                 self.put_variable("params", name, value)

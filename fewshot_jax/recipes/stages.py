@@ -86,7 +86,10 @@ def training_run(
     with open_run(config, options) as run:
         terminal.note(f"{source.name}: {split.description}.")
         if isinstance(recipe, BackboneRecipe):
-            terminal.note(f"Starting from {recipe.backbone}; --recipe fast trains from scratch.")
+            scratch = "unlabelled" if source.unlabelled else "fast"
+            terminal.note(
+                f"Starting from {recipe.backbone}; --recipe {scratch} trains from scratch."
+            )
         terminal.note(
             f"Treated as {source.kind}: {style.size}×{style.size}×{style.channels}, "
             f"{style.framing} framing. {steps:,} steps on {backend.description()}, "

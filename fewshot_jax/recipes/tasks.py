@@ -80,7 +80,9 @@ def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
             f"--loss {recipe.loss} compares classmates: it needs --examples 2 or more."
         )
 
-    if recipe.loss in ("pair", "contrastive"):
+    if recipe.unlabelled:
+        sample = samplers.views(len(data), size, recipe.examples, recipe.seed)
+    elif recipe.loss in ("pair", "contrastive"):
         sample = samplers.pairs(data, size, recipe.pairs, recipe.copies, turns, recipe.seed)
     else:
         sample = samplers.classes(data, size, recipe.examples, turns, recipe.alphabets, recipe.seed)

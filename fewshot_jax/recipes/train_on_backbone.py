@@ -6,10 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from fewshot_jax import mcr
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.images import photos
 from fewshot_jax.data.sources import Source
 from fewshot_jax.evaluation import confidence, open_set
 from fewshot_jax.evaluation.calibration import PHOTO_PRIOR
@@ -89,10 +91,22 @@ def classifiers(recipe: BackboneClassifier, source: Source, options: RunOptions)
         )
 
 
+def _two_crops(twice: np.ndarray) -> np.ndarray:
+    size = twice.shape[1]
+    return np.concatenate([photos.views(Image.fromarray(x), size)[:2] for x in twice[::2]])
+
+
 def encoder(recipe: BackboneEncoder, source: Source, options: RunOptions) -> Any:
     """The backbone with a tuned copy of its last blocks, calibrated on other classes."""
     start = backbone.start(recipe, source.white)
-    split = splits.by_class(source, start.preprocessing, stream=True)
+    if source.unlabelled:
+        split = splits.without_labels(source, start.preprocessing, True, _two_crops)
+        # Only views make classmates here, and more images than this get none.
+        order = np.random.default_rng(0).permutation(len(split.train))
+        some = order < backbone.MAX_IMAGES_WITH_VIEWS
+        split = split._replace(train=split.train.only(some))
+    else:
+        split = splits.by_class(source, start.preprocessing, stream=True)
     held_out: Dataset = splits.at_most(split.held_out, 2000)
     cached = cache(partial(backbone.cache, start, held_out))
 
@@ -108,13 +122,11 @@ def encoder(recipe: BackboneEncoder, source: Source, options: RunOptions) -> Any
             model = backbone.tuned(
                 start, api.train(**task._asdict(), variables=variables, out=stage)
             )
-        fitted = open_set.calibrate(model.compare, embeddings(model), held_out)
-        return replace(
-            model,
-            class_names=split.train.class_names,
-            calibration=replace(fitted, **PHOTO_PRIOR),
-            training={"seconds": time.monotonic() - began},
-        )
+        if not source.unlabelled:
+            fitted = open_set.calibrate(model.compare, embeddings(model), held_out)
+            fitted = replace(fitted, **PHOTO_PRIOR)
+            model = replace(model, class_names=split.train.class_names, calibration=fitted)
+        return replace(model, training={"seconds": time.monotonic() - began})
 
     steps = recipe.steps if recipe.blocks else 0
     with stages.training_run(

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from fewshot_jax import mcr
 from fewshot_jax.data import splits
+from fewshot_jax.data.augment import augment
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import open_set, trials
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.inference.one_shot import OneShotModel
@@ -35,11 +38,27 @@ def _encoder(recipe: SiameseRecipe, train: Dataset, trained: Trained) -> OneShot
     return OneShotModel(
         network=Encoder(recipe.architecture),
         preprocessing=recipe.preprocessing,
-        class_names=train.class_names,
+        class_names=() if recipe.unlabelled else train.class_names,
         variables=trained.variables,
         head=recipe.head,
         head_arrays={} if recipe.head == "cosine" else trained.loss_variables["params"],
     )
+
+
+def _split(recipe: SiameseRecipe, source: Source, stream: bool) -> splits.Split:
+    def jitter(images: np.ndarray) -> np.ndarray:
+        seeds = np.arange(1, len(images) + 1)
+        views = jax.jit(augment, static_argnums=0)(recipe.augmentation, images, seeds, None)
+        return np.round(255 * np.asarray(views)).astype(np.uint8)
+
+    if recipe.unlabelled:
+        return splits.without_labels(source, recipe.preprocessing, stream, jitter)
+    if source.unlabelled:
+        raise FewshotError(
+            f"{source.name} has no labels: {source.unlabelled}. To train without them, leave "
+            "--recipe out."
+        )
+    return splits.by_class(source, recipe.preprocessing, stream)
 
 
 def _evaluate(
@@ -54,7 +73,7 @@ def train_siamese(
 ) -> dict[str, Any] | None:
     """Train, calibrate, and fill the run's folder. Returns the results, on validation classes."""
     require_room(recipe)
-    split = splits.by_class(source, recipe.preprocessing, options.stream)
+    split = _split(recipe, source, options.stream)
     train, held_out = split.train, splits.at_most(split.held_out, splits.MAX_HELD_OUT)
     task, few = siamese_task(recipe, train), splits.at_most(held_out, _QUICK_IMAGES)
     embedded: dict[str, np.ndarray] = {}
@@ -77,6 +96,8 @@ def train_siamese(
             whitening = mcr.within_class_whitening(features, sample.labels, recipe.whiten)
             model = replace(model, head_arrays={"whitening": whitening.astype(np.float32)})
         model = replace(model, views=recipe.views, training=training)
+        if recipe.unlabelled:  # Two views of one image are far more alike than classmates are.
+            return model
         calibration = open_set.calibrate(model.compare, held_out_embeddings(model), held_out)
         return replace(model, calibration=calibration)
 

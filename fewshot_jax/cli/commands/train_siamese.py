@@ -14,8 +14,9 @@ from fewshot_jax.reporting import tables
 class TrainSiamese(Training):
     """Train a one-shot encoder."""
 
-    recipe: Literal["fast", "best", "koch", "adapt"]
-    """Sets the default of every other flag. Photographs default to adapt, on a backbone."""
+    recipe: Literal["fast", "best", "koch", "unlabelled", "adapt"]
+    """Sets the default of every other flag. By default: adapt for photographs, on a backbone;
+    unlabelled for other images without labels; or else fast."""
     training: SiameseRecipe
 
 
