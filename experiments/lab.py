@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import os
 import platform
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import jax
 import numpy as np
 
 from experiments import dependence
-from fewshot_jax._runtime import backend, storage, terminal
+from fewshot_jax._runtime import backend, cores, storage, terminal
 from fewshot_jax.evaluation.trials import mean_and_interval
 from fewshot_jax.recipes.settings import MCRRecipe, Recipe
 from fewshot_jax.reporting.plots import Line
@@ -35,8 +34,8 @@ def hardware() -> str:
     if not info.exists():
         return platform.processor()
     name = re.findall(r"model name\s*: (.*)", info.read_text()) or [platform.machine()]
-    cores = len(os.sched_getaffinity(0))
-    return f"{name[0]}, {cores} core{'s' * (cores > 1)}"
+    count = cores.count()
+    return f"{name[0]}, {count} core{'s' * (count > 1)}"
 
 
 def _toy(recipe: Any) -> Any:
@@ -129,6 +128,21 @@ class Lab:
         found = (self.run(f"{name}-seed{seed}", recipe.updated(seed=seed), *rest) for seed in seeds)
         return [record for record in found if record]
 
+    def repeated(
+        self,
+        name: str,
+        count: int,
+        settings: Any,
+        compute: Callable[[int], Record],
+        code: Callable[[], Any],
+    ) -> list[Record]:
+        """`stored` for `compute(0)`, `compute(1)`, …"""
+        found = (
+            self.stored(f"{name}-seed{seed}", settings, partial(compute, seed), code)
+            for seed in range(1 if self.smoke else count)
+        )
+        return [record for record in found if record]
+
 
 def values(records: Sequence[Record], *keys: str) -> np.ndarray:
     for key in keys:
@@ -138,6 +152,14 @@ def values(records: Sequence[Record], *keys: str) -> np.ndarray:
 
 def _interval(numbers: np.ndarray) -> float:
     return mean_and_interval(numbers)[1] if np.ptp(numbers) else 0.0
+
+
+def mean_over_seeds(records: Sequence[Record], key: str, digits: int) -> str:
+    """With its 95% interval, where there are several."""
+    if not records:
+        return NOT_MEASURED
+    each = values(records, key)
+    return f"{each.mean():.{digits}f}" + (f" ± {_interval(each):.{digits}f}" * (len(each) > 1))
 
 
 def accuracy(records: Sequence[Record], *keys: str, digits: int = 1) -> str:

@@ -17,7 +17,6 @@ from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
 from fewshot_jax._runtime import storage, terminal
-from fewshot_jax.cli.process import split_the_cpu
 from fewshot_jax.reporting.tables import Table
 
 
@@ -64,9 +63,8 @@ def _time(group: str, result: dict[str, Any]) -> str:
     low, median, high = result["seconds"]
     text = f"{median:.3g} s" if median >= 1 else f"{1000 * median:.3g} ms"
     text += f" ±{(high - low) / 2 / median:.0%}" if high > low else ""
-    return text + (
-        f", {result['value']:.2%}" if group in ("processes", "training") and result["value"] else ""
-    )
+    form = {"processes": ".2%", "training": ".2%", "pairs": ".4g"}.get(group)
+    return text + (f", {result['value']:{form}}" if form and result["value"] else "")
 
 
 def table(group: str, results: dict[str, Any]) -> Table:
@@ -84,7 +82,6 @@ def table(group: str, results: dict[str, Any]) -> Table:
 def main() -> None:
     flags = tyro.cli(Flags, prog="make bench")
     machine = hardware()
-    split_the_cpu()  # For the workers, which inherit it.
     platform = "cpu" if "core" in machine else "gpu"
     path = RESULTS / f"bench-{platform}.json"
     results = json.loads(path.read_text()) if flags.publish and path.exists() else {}

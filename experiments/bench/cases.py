@@ -84,6 +84,27 @@ def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
     yield Case("photographs", "10,000 small, default", ours("fastest", 10_000), {})
 
 
+def _pairs(peers: Path, scratch: Path) -> Iterator[Case]:
+    def halves(python: Any, module: str) -> Contender:
+        return lambda seed: work(
+            python, module, work="halves", data=inputs.mnist(scratch), seed=seed
+        )
+
+    zoo = {"cca-zoo": halves(peers, "peer_torch")}
+    yield Case("pairs", "halves of digits, by `train`", halves(sys.executable, "ours"), zoo, 2)
+    kinds = {
+        "regressor": ("`MCRRegressor`", "`MLPRegressor`"),
+        "pair": ("`MaximalCorrelation`", "`CCA`"),
+    }
+    for name, (title, peer) in kinds.items():
+        for rows in (1000, 50_000):
+            request = {"work": "estimator", "name": name, "rows": rows, "notebook": True}
+            ours, theirs = (
+                _worker(sys.executable, "ours", **request, peer=p) for p in (False, True)
+            )
+            yield Case("pairs", f"{title}, {rows:,} rows", ours, {peer: theirs})
+
+
 def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     def against_torch(group: str, title: str, python: Any = sys.executable, **request: Any) -> Case:
         peer = (
@@ -108,6 +129,15 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
 
     for name, title in (("MCR best", "`best`, train-mcr"), ("best", "`best`, train-siamese")):
         yield Case("steps", title, _worker(sys.executable, "ours", work="step", name=name), {})
+
+    for name in ("CNN", "MLP", "wide MLP"):
+        title = f"`train`, a stock {name}"
+        yield against_torch("steps", title, work="own", name=name)
+        yield against_torch(
+            "steps", f"{title} (in a notebook)", work="own", name=name, notebook=True
+        )
+
+    yield from _pairs(peers, scratch)
 
     yield against_torch("inference", "embed 1 image", work="embed", count=1)._replace(
         rounds=_ROUNDS

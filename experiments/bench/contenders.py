@@ -42,7 +42,6 @@ def work(python: Any, module: str, **request: Any) -> Sample:
     """A worker's own timings; its whole process's where it gives none."""
     sample, last = process(
         [python, "-m", f"experiments.bench.{module}", json.dumps(request, default=str)],
-        {"JAX_NUM_CPU_DEVICES": "1"} if request.get("notebook") else {},
     )
     return sample._replace(**json.loads(last))
 

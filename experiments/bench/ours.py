@@ -1,14 +1,17 @@
 """This library's side of the benchmark, through the functions that its commands call."""
 
 import itertools
+import time
 from dataclasses import replace
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
+import optax
 
 from experiments.bench import worker
-from fewshot_jax import Gallery, load_model, losses
+from fewshot_jax import Gallery, load_model, losses, optim, train
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.embeddings import evaluate
 from fewshot_jax.recipes import tasks
@@ -43,6 +46,72 @@ def step(name: str, **changes: Any) -> dict[str, Any]:
     else:
         task = tasks.siamese_task(recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES))
     return _time_steps(task, 1 if name == "koch" else 2)
+
+
+class StockCNN(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for channels in (32, 64, 128):
+            x = nn.relu(nn.BatchNorm()(nn.Conv(channels, (3, 3))(x)))
+            x = nn.max_pool(x, (2, 2), (2, 2))
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+def own(name: str) -> dict[str, Any]:
+    """`train` on stock Flax layers. Its validation calls mark the time."""
+    shape, size = worker.OWN_NETWORKS[name]
+    width, marks = 1024 if name == "wide MLP" else 256, []
+    layers: Any = [nn.Dense(width), nn.relu, nn.Dense(width), nn.relu, nn.Dense(10)]
+    module, every = (StockCNN(), 10) if name == "CNN" else (nn.Sequential(layers), 25_600 // size)
+
+    def loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    def mark(_: Any) -> float:
+        marks.append(time.perf_counter())
+        return 0
+
+    options: Any = {"validate": mark, "validate_every": every, "progress": False}
+    steps = every * (6 if name == "CNN" else 12 if name == "wide MLP" else 50)
+    train(module, loss, *worker.labelled_rows(shape), steps=steps, batch_size=size, **options)
+    return {"seconds": (np.diff(marks) / every).tolist()}
+
+
+def halves(data: str, seed: int) -> dict[str, Any]:
+    """On the pixels alone, for as few steps as pass cca-zoo's figure on held-out training digits."""
+    from experiments.pairs.halves import Halves, whitened_hscore
+
+    training, test = (np.load(data)[split][..., 0] for split in ("train", "test"))
+    network, steps = Halves((256, 256, 256), 80, levels=False), 600
+    optimizer = optax.adamw(optim.warmup_and_decay(1e-2, steps, 0.05), b2=0.99, weight_decay=0.2)
+    options: Any = {"batch_size": 512, "optimizer": optimizer, "seed": seed, "progress": False}
+    trained, seconds = worker.once(
+        lambda: train(network, whitened_hscore, training, steps=steps, **options)
+    )
+    total = worker.correlation_sum(trained.embed(training), trained.embed(test))
+    return {"seconds": seconds, "value": total}
+
+
+def estimator(name: str, rows: int, peer: bool) -> dict[str, Any]:
+    """One fit in a fresh process, by ours or by scikit-learn's, and its score on new rows."""
+    from sklearn import cross_decomposition, datasets, neural_network
+
+    from fewshot_jax import MaximalCorrelation, MCRRegressor
+
+    if name == "regressor":
+        x, y = datasets.make_friedman1(rows + 4000, noise=1, random_state=0)
+        theirs = neural_network.MLPRegressor(hidden_layer_sizes=(64, 64), max_iter=500)
+        model = theirs if peer else MCRRegressor(hidden_layer_sizes=(64, 64))
+    else:
+        rng = np.random.default_rng(0)
+        shared = rng.normal(size=(rows + 4000, 10))
+        x, y = shared @ rng.normal(0, 0.15, (2, 10, 100)) + rng.normal(size=(2, len(shared), 100))
+        model = cross_decomposition.CCA(10) if peer else MaximalCorrelation(10)
+    _, seconds = worker.once(lambda: model.fit(x[:rows], y[:rows]))
+    if name == "regressor":
+        return {"seconds": seconds, "value": model.score(x[rows:], y[rows:])}
+    table = np.corrcoef(*model.transform(x[rows:], y[rows:]), rowvar=False)
+    return {"seconds": seconds, "value": np.trace(table[:10, 10:])}
 
 
 def stream(count: int, streamed: bool) -> dict[str, Any]:
@@ -118,6 +187,5 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve(
-        {work.__name__: work for work in (step, stream, embed, episodes, gallery, official, loss)}
-    )
+    works = step, own, halves, estimator, stream, embed, episodes, gallery, official, loss
+    worker.serve({work.__name__: work for work in works})

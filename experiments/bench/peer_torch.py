@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from experiments.bench import worker
@@ -66,6 +66,55 @@ def step(name: str, **changes: Any) -> dict[str, Any]:
         _wait()
 
     return worker.timed(work, steps)
+
+
+def own(name: str) -> dict[str, Any]:
+    shape, size = worker.OWN_NETWORKS[name]
+    x, y = (torch.tensor(each, device=DEVICE) for each in worker.labelled_rows(shape))
+    width = 1024 if name == "wide MLP" else 256
+    layers = [nn.Linear(shape[0], width), nn.ReLU(True), nn.Linear(width, width), nn.ReLU(True)]
+    if name == "CNN":
+        x, width, layers = x.permute(0, 3, 1, 2), 2048, []
+        for before, after in ((3, 32), (32, 64), (64, 128)):
+            layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after)]
+            layers += [nn.ReLU(True), nn.MaxPool2d(2)]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 10))
+    network.to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+
+    def work() -> None:
+        rows = torch.randint(len(x), (size,), device=DEVICE)
+        F.cross_entropy(network(x[rows]), y[rows]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        _wait()
+
+    return worker.timed(work)
+
+
+def halves(data: str, seed: int) -> dict[str, Any]:
+    """cca-zoo's deep CCA, for the epochs after which its held-out figure stops rising."""
+    import lightning.pytorch as pl
+    import numpy as np
+    from cca_zoo.deep import DCCA
+
+    def views(split: str) -> list[Tensor]:
+        return [x.flatten(1) / 255 for x in torch.tensor(np.load(data)[split]).chunk(2, 2)]
+
+    def tower() -> nn.Module:
+        hidden = nn.Linear(392, 512), nn.ReLU(True), nn.Linear(512, 256), nn.ReLU(True)
+        return nn.Sequential(*hidden, nn.Linear(256, 50))
+
+    torch.manual_seed(seed)
+    training, test, model = views("train"), views("test"), DCCA(50, [tower(), tower()])
+    loader = torch.utils.data.DataLoader(
+        range(60_000), 1000, True, collate_fn=lambda rows: {"views": [x[rows] for x in training]}
+    )
+    quiet: Any = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    _, seconds = worker.once(lambda: pl.Trainer(max_epochs=17, **quiet).fit(model, loader))
+    with torch.no_grad():
+        found = [[z.double().numpy() for z in model(each)] for each in (training, test)]
+    return {"seconds": seconds, "value": worker.correlation_sum(*found)}
 
 
 def _shipped_network() -> tuple[Any, int]:
@@ -155,6 +204,5 @@ def predict(folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    worker.serve(
-        {"step": step, "embed": embed, "episodes": episodes, "loss": loss, "predict": predict}
-    )
+    works = step, own, halves, embed, episodes, loss, predict
+    worker.serve({work.__name__: work for work in works})

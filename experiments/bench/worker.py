@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fewshot_jax import recipes
-from fewshot_jax.cli.process import keep_freed_memory
+from fewshot_jax.cli.process import keep_freed_memory, split_the_cpu
 
+# For users' own networks: a row's shape, and the batch size.
+OWN_NETWORKS = {"CNN": ((32, 32, 3), 128), "MLP": ((784,), 128), "wide MLP": ((1024,), 512)}
 CLASSES, TRIAL_IMAGES = 320, 6400  # About the size of eval10.
 _SECONDS, _WARM_UP, _MIN_SAMPLES = 2.0, 3, 3
 
@@ -24,11 +26,32 @@ def pixels(count: int, side: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, 256, (count, side, side, 1), np.uint8)
 
 
+def labelled_rows(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    return np.random.default_rng(0).random((4096, *shape), np.float32), np.arange(4096) % 10
+
+
 def loss_inputs(rows: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Two feature matrices, and labels with four rows a class."""
     rng = np.random.default_rng(0)
     f, g = rng.normal(0, width**-0.5, (2, rows, width)).astype(np.float32)
     return f, g, rng.permutation(rows) // 4
+
+
+def once(work: Callable[[], Any]) -> tuple[Any, list[float]]:
+    """Its result and its seconds, with any compilation."""
+    began = time.perf_counter()
+    return work(), [time.perf_counter() - began]
+
+
+def correlation_sum(training: Any, test: Any) -> float:
+    """Of 50 canonical pairs on two views' `test` rows, with projections from their `training`."""
+    views = []
+    for fitted, new in zip(training, test, strict=True):
+        mean, (variances, directions) = fitted.mean(0), np.linalg.eigh(np.cov(fitted.T))
+        views.append([(each - mean) @ directions / np.sqrt(variances) for each in (fitted, new)])
+    (a, new_a), (b, new_b) = views
+    left, _, right = np.linalg.svd(a.T @ b)
+    return float(np.trace(np.corrcoef(left.T[:50] @ new_a.T, right[:50] @ new_b.T)[:50, 50:]))
 
 
 def timed(work: Callable[[], Any], units: float = 1) -> dict[str, Any]:
@@ -53,4 +76,6 @@ def serve(works: Mapping[str, Callable[..., dict[str, Any]]]) -> None:
     request = json.loads(sys.argv[1])
     if not request.pop("notebook", False):
         keep_freed_memory()
+        training = request["work"] in ("step", "stream", "own", "halves")
+        split_the_cpu(request.get("batch_size", 128) if training else None)
     print(json.dumps(works[request.pop("work")](**request)))

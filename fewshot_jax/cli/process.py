@@ -1,5 +1,6 @@
 """Process-wide settings. They are the command line's business: importing the library sets none."""
 
+import contextlib
 import ctypes
 import gc
 import io
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 import platformdirs
 
+from fewshot_jax._runtime import cores
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.errors import FewshotError
 
@@ -24,6 +26,8 @@ _HUGE_PAGE_BYTES = 2**31 - 2**26  # Under the trim threshold, or freeing it woul
 # Importing and tracing make many objects that all live on; Python's default scans them too often.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _HEARTBEAT_SECONDS = 30
+_MIN_ROWS_A_DEVICE, _MAX_DEVICES = 16, 16
+_CHOSEN = "FEWSHOT_CHOSE_CPU_DEVICES"  # tells our own setting from a user's
 
 
 def keep_freed_memory() -> None:
@@ -40,11 +44,28 @@ def keep_freed_memory() -> None:
             libc.free(block)
 
 
-def split_the_cpu() -> None:
-    """Two devices with half the rows each are faster than one that shares out every operation."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if (cores or 1) > 1 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+def cpu_devices(available: int, batch_size: int | None = None, room_for: int = _MAX_DEVICES) -> int:
+    """Devices with a few rows each are faster than one that shares out every operation.
+
+    In training, each repeats the work on the weights, so it needs enough rows and `room_for` them.
+    In inference, half of the cores are left to decode, and to help the devices out.
+    """
+    wanted = min(batch_size // _MIN_ROWS_A_DEVICE, room_for) if batch_size else available // 2
+    most = min(max(wanted, 2), available, _MAX_DEVICES if batch_size else _MAX_DEVICES // 2)
+    # Rows that do not divide are padded, which is work for nothing.
+    fitting = (count for count in range(most, most // 2, -1) if not (batch_size or 0) % count)
+    return next(fitting, most)
+
+
+def split_the_cpu(batch_size: int | None = None, room_for: int = _MAX_DEVICES) -> None:
+    """Before JAX first runs, unless the user has chosen a number of devices."""
+    ours = os.environ.get(_CHOSEN) == os.environ.get("JAX_NUM_CPU_DEVICES")
+    if ours and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        count = cpu_devices(cores.count(), batch_size, room_for)
+        os.environ[_CHOSEN] = os.environ["JAX_NUM_CPU_DEVICES"] = str(count)
+        if "jax" in sys.modules:
+            with contextlib.suppress(RuntimeError):  # It has begun, with the devices that it has.
+                sys.modules["jax"].config.update("jax_num_cpu_devices", count)
 
 
 def _unless_a_late_write(unraisable: Any) -> None:

@@ -10,6 +10,8 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.cli import process
 from fewshot_jax.cli.parsing import parse
 from fewshot_jax.cli.process import Cluster
+from fewshot_jax.recipes import memory
+from fewshot_jax.recipes.settings import Recipe
 from fewshot_jax.reporting import tables
 from fewshot_jax.training.settings import RunOptions
 
@@ -68,6 +70,8 @@ def training(
     own, other = (kinds[name][1].flat().keys() for name in (scratch, pretrained))
     name = asked or (pretrained if flags & (other - own) else scratch)
     given = parsed(name)
+    if given.cluster != Cluster():  # Hosts must agree on their devices, whatever their cores.
+        process.split_the_cpu(given.training.batch_size, room_for=2)
     process.join(given.cluster)
 
     from fewshot_jax.data.sources import open_source
@@ -90,4 +94,7 @@ def training(
         init = initial_model(given.training.init) if given.training.init else None
         if (fitted := recipes.adapted(kinds[name][1], source, init)) != kinds[name][1]:
             given = parsed(name, fitted)
+    if isinstance(recipe := given.training, Recipe) and given.cluster == Cluster():
+        room_for = memory.copies_that_fit(recipe.flat(), recipe.architecture.convolutions)
+        process.split_the_cpu(recipe.batch_size, room_for)
     return given.training, source, given.run

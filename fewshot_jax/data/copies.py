@@ -23,31 +23,33 @@ def of_arrays(pixels: np.ndarray) -> np.ndarray:
     return np.fromiter((identity(image.tobytes()) for image in pixels), np.int64)
 
 
-def _decoded(path: Path) -> tuple[int, int]:
-    with images.naming(path):
-        image = decoding.read(path)
+def _decoded(path: Path) -> tuple[int, int, bool]:
+    """The area, the identity, and that it was decoded."""
+    image = decoding.read(path)
     if image.mode == "RGB":
         red, green, blue = (band.tobytes() for band in image.split())
         content = red if red == green == blue else red + green + blue
     else:
         content = image.tobytes() if image.mode == "L" else np.asarray(image, np.float32).tobytes()
-    return image.width * image.height, identity(b"%d " % image.width + content)
+    return image.width * image.height, identity(b"%d " % image.width + content), True
+
+
+def _cheaply(path: Path) -> tuple[int, int, bool]:
+    jpeg = decoding.jpeg_scans(path)
+    return (jpeg[0], identity(jpeg[1]), False) if jpeg and jpeg[0] > _LARGE_JPEG else _decoded(path)
+
+
+def _columns(read: Callable[[Path], tuple[int, int, bool]], paths: Sequence[Path]) -> np.ndarray:
+    found = images.unless_failed(images.attempts(read, paths, threads=False))
+    return np.fromiter(found, (np.int64, 3)).T
 
 
 def of_files(paths: Sequence[Path]) -> np.ndarray:
     """Equal for equal pixels, whatever the format and the metadata."""
-    identities, areas = np.empty((2, len(paths)), np.int64)
-    decoded = np.zeros(len(paths), bool)
-    for row, path in enumerate(paths):
-        with images.naming(path):
-            jpeg = decoding.jpeg_scans(path)
-        if jpeg and jpeg[0] > _LARGE_JPEG:
-            areas[row], identities[row] = jpeg[0], identity(jpeg[1])
-        else:
-            (areas[row], identities[row]), decoded[row] = _decoded(path), True
+    areas, identities, decoded = _columns(_cheaply, paths)
     # A photograph is worth decoding in full only if a file of another format could be its copy.
-    for each in np.flatnonzero(~decoded & np.isin(areas, areas[decoded])).tolist():
-        identities[each] = _decoded(paths[each])[1]
+    doubtful = np.flatnonzero((decoded == 0) & np.isin(areas, areas[decoded == 1]))
+    identities[doubtful] = _columns(_decoded, [paths[row] for row in doubtful.tolist()])[1]
     return identities
 
 

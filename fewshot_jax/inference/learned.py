@@ -31,7 +31,7 @@ def widths(hidden_layer_sizes: Any) -> tuple[int, ...]:
 def layers_of(params: dict[str, Any]) -> Layers:
     """An `MLP`'s, in order. In float64, no row's answer depends on the rows beside it."""
     names = [f"hidden{number}" for number in range(1, len(params))] + ["output"]
-    return [{key: np.float64(array) for key, array in params[name].items()} for name in names]
+    return [{key: array.astype(float) for key, array in params[name].items()} for name in names]
 
 
 def folds(count: int, wanted: int, rng: np.random.RandomState) -> list[np.ndarray]:

@@ -14,7 +14,6 @@ from flax import traverse_util
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.dataset import Images
-from fewshot_jax.data.images import photos
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import embedding, networks
@@ -87,11 +86,14 @@ class Model:
     def embed(self, images: Any) -> np.ndarray:
         """(n, width) embeddings of a uint8 array (n, h, w[, c]), or of paths or Pillow images."""
         items = image_io.as_sequence(images)
-        numbers = range(len(items))
-        return self._embed(
-            lambda part: image_io.prepare(items[part], self.preprocessing, numbers[part]),
-            len(items),
-        )
+        numbers, style = range(len(items)), self.preprocessing
+        if isinstance(items, np.ndarray) or not items:
+            return self._embed(
+                lambda part: image_io.prepare(items[part], style, numbers[part]), len(items)
+            )
+        image_io.require_scale(items, style.white)
+        prepared = image_io.each_prepared(items, style)
+        return self._embed(lambda part: np.stack([next(prepared) for _ in items[part]]), len(items))
 
     def embed_readable(self, images: Any) -> Read:
         """`embed` that goes on past images which it cannot use."""
@@ -99,21 +101,15 @@ class Model:
         image_io.require_scale(items, style.white)
         prepared = np.zeros((len(items), style.size, style.size, style.channels), np.uint8)
         problems, photographs = {}, np.zeros(len(items), bool)
-
-        def prepare(index: int) -> np.ndarray:
-            if not style.redraws:
-                return image_io.prepare_one(items[index], style)
-            grey = image_io.decode_ink(items[index], style.white)
-            photographs[index] = photos.is_photograph(grey)
-            return image_io.redrawn(grey, style)
+        work = partial(image_io.prepare_and_judge, style)
+        results = image_io.attempts(work, items, threads=style.framing == "photo")
 
         def read(part: slice) -> np.ndarray:
             for index in range(len(items))[part]:
-                try:
-                    with image_io.naming(items[index], index):
-                        prepared[index] = prepare(index)
-                except FewshotError as error:
-                    problems[index] = str(error)
+                if isinstance(result := next(results), FewshotError):
+                    problems[index] = str(result)
+                else:
+                    prepared[index], photographs[index] = result
             return prepared[part]
 
         return Read(self._embed(read, len(items)), prepared, problems, photographs)

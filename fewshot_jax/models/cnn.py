@@ -10,7 +10,7 @@ from jax import Array
 
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.models.convolution import winograd_kernel
+from fewshot_jax.models.convolution import fastest_layout, winograd_kernel
 from fewshot_jax.models.layers import (
     BatchNorm,
     FastConv,
@@ -51,6 +51,8 @@ class Encoder(nn.Module):
     @nn.nowrap
     def for_inference(self, variables: dict[str, Any]) -> dict[str, Any]:
         """The variables, with the work that depends only on the kernels done once."""
+        if fastest_layout(1) == "NHWC":
+            return variables
         ready = {
             name: {"kernel": winograd_kernel(np.asarray(layer["kernel"]))}
             for name, layer in variables["params"].items()
@@ -64,12 +66,16 @@ class Encoder(nn.Module):
         inner_init, output_init, bias_init = _INITIALIZERS[spec.initializer]
         dtype = jnp.dtype(self.precision)
 
-        def activate(x: Array, name: str) -> Array:
-            return nn.relu(BatchNorm(name=f"{name}_norm")(x, rows) if spec.batch_norm else x)
+        layout = fastest_layout(images.shape[0])
+        batch_axis = layout.index("N")
 
-        x = materialize(images).transpose(1, 2, 0, 3)
+        def activate(x: Array, name: str, axis: int = 0) -> Array:
+            return nn.relu(BatchNorm(axis, name=f"{name}_norm")(x, rows) if spec.batch_norm else x)
+
+        x = jnp.moveaxis(materialize(images), 0, batch_axis)
         for number, layer in enumerate(spec.convolutions, 1):
-            size = min(x.shape[:2]) - (layer.kernel - 1 if spec.padding == "valid" else 0)
+            sides = x.shape[layout.index("H") :][:2]
+            size = min(sides) - (layer.kernel - 1 if spec.padding == "valid" else 0)
             if -(-size // layer.stride) < 1 + layer.pool:
                 raise FewshotError(
                     f"Images of {images.shape[1]} pixels have shrunk to nothing by convolution "
@@ -86,11 +92,11 @@ class Encoder(nn.Module):
                 inner_init,
                 bias_init,
                 pool=layer.pool,
-                layout="HWNC",
+                layout=layout,
                 name=f"conv{number}",
             )(x)
-            x = activate(x, f"conv{number}")
-        x = materialize(x).transpose(2, 0, 1, 3).reshape(images.shape[0], -1)
+            x = activate(x, f"conv{number}", batch_axis)
+        x = jnp.moveaxis(materialize(x), batch_axis, 0).reshape(images.shape[0], -1)
         x = dropout(materialize(x), spec.dropout, rows)
         if spec.hidden:
             dense = FastDense(spec.hidden, not spec.batch_norm, dtype, inner_init, name="hidden")

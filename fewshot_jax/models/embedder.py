@@ -29,6 +29,7 @@ class Embedder:
     # For each leaf of the training inputs: a row's shape, its type, and the range of a sample.
     inputs: Any
     path: Path | None = None
+    infer: Any = None  # the module, jitted: for embedders that share one, and so compile once
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -56,7 +57,7 @@ class Embedder:
 
     @cached_property
     def _apply(self) -> Any:
-        apply = jax.jit(partial(modes.infer, self.module))
+        apply = self.infer or jax.jit(partial(modes.infer, self.module))
         weights_on = embedding.on_each_device(self.variables)
         return lambda device, batch: apply(weights_on(device), batch)
 
@@ -92,8 +93,8 @@ class Embedder:
             chex.assert_rank(given, [x.ndim for x in trained])
         numbers = sum(int(np.prod(shape)) for shape in shapes[0])
         largest = int(np.clip(_BATCH_NUMBERS // max(numbers, 1), 16, _MAX_BATCH))
-        read = partial(rows.take, inputs)
-        return embedding.in_batches(self._apply, read, rows.count(inputs), [8, largest])
+        read, sizes = partial(rows.take, inputs), [8, largest, embedding.largest_batch(largest)]
+        return embedding.in_batches(self._apply, read, rows.count(inputs), sizes)
 
     def no_examples(self) -> storage.Arrays:
         """The columns of an empty gallery."""

@@ -8,14 +8,16 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fewshot_jax import losses
+from fewshot_jax._runtime import backend
 from fewshot_jax.data.augment import all_orientations
 from fewshot_jax.models.heads import pair_logits
 
-_BATCH_PIXELS = 128 * 32 * 32
+_BATCH_PIXELS, _ACCELERATOR_FACTOR = 128 * 32 * 32, 32
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -25,17 +27,24 @@ def embed_batch(network: nn.Module, views: int, unit: bool, weights: Any, images
     x = images / np.float32(255)
     if views > 1:
         x = all_orientations(x).reshape(-1, *x.shape[1:])
-    with jax.default_matmul_precision("highest"):
-        features: Any = network.apply(variables, x)
-        features = features if whitening is None else features @ whitening
+    features: Any = network.apply(variables, x)
+    # Whitening magnifies faint directions, and with them an accelerator's rounding.
+    features = (
+        features if whitening is None else jnp.matmul(features, whitening, precision="highest")
+    )
     features = losses.normalize(features) / views**0.5 if unit else features
     return features.reshape(images.shape[0], -1)
 
 
+def largest_batch(on_a_cpu: int) -> int:
+    """A CPU is fastest on what fits its caches; an accelerator needs far more to be kept busy."""
+    return on_a_cpu if backend.is_cpu() else on_a_cpu * _ACCELERATOR_FACTOR
+
+
 def batch_sizes(side: int, views: int) -> list[int]:
     """The only sizes that are compiled, smallest first."""
-    largest = max(_BATCH_PIXELS // side**2, 16 if side <= 128 else 4) // views
-    return sorted({1, max(largest // 8, 1), largest})
+    usual = max(_BATCH_PIXELS // side**2, 16 if side <= 128 else 4) // views
+    return sorted({1, max(usual // 8, 1), usual, largest_batch(usual)})
 
 
 def on_each_device(weights: Any) -> Callable[[Any], Any]:

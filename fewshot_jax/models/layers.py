@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.data import noise
-from fewshot_jax.models.convolution import convolve
+from fewshot_jax.models.convolution import Layout, convolve
 from fewshot_jax.models.convolution.products import product
 from fewshot_jax.models.modes import TrainingRows
 
@@ -22,7 +21,7 @@ Initializer = nn.initializers.Initializer
 class FastConv(nn.Module):
     """A 2-D `nn.Conv`. With `pool`, a 2×2 `nn.max_pool` follows, fused where that is faster.
 
-    A stack of these is fastest with `layout="HWNC"`: transpose once, before the first.
+    On a CPU, a stack of these is fastest with `layout="HWNC"`: transpose once, before the first.
     Reverse-mode differentiation only.
     """
 
@@ -35,29 +34,21 @@ class FastConv(nn.Module):
     kernel_init: Initializer = nn.linear.default_kernel_init
     bias_init: Initializer = nn.initializers.zeros_init()
     pool: bool = False
-    layout: Literal["NHWC", "HWNC"] = "NHWC"
+    layout: Layout = "NHWC"
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        if self.layout == "NHWC":
-            batch = images.shape[:-3]
-            images = images.reshape(-1, *images.shape[-3:]).transpose(1, 2, 0, 3)
         shape = (*self.kernel_size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
         down, right = (self.strides,) * 2 if isinstance(self.strides, int) else self.strides
-        padding = self.padding
-        if isinstance(padding, str):
-            padding = jax.lax.padtype_to_pads(images.shape[:2], shape[:2], (down, right), padding)
-        (top, bottom), (left, end) = [(padding,) * 2] * 2 if isinstance(padding, int) else padding
-        pads = (int(top), int(bottom)), (int(left), int(end))
+        x = images if images.ndim == 4 else images.reshape(-1, *images.shape[-3:])
         ready: Array | None = self.get_variable("ready", "kernel")
-        outputs = convolve(images, kernel, (down, right), pads, self.pool, self.dtype, ready)
+        y = convolve(
+            x, kernel, (down, right), self.padding, self.layout, self.pool, self.dtype, ready
+        )
         if self.use_bias:
-            outputs += self.param("bias", self.bias_init, (self.features,), jnp.float32)
-        if self.layout == "NHWC":
-            outputs = outputs.transpose(2, 0, 1, 3)
-            outputs = outputs.reshape(*batch, *outputs.shape[1:])
-        return outputs
+            y += self.param("bias", self.bias_init, (self.features,), jnp.float32)
+        return y if images.ndim == 4 else y.reshape(*images.shape[:-3], *y.shape[1:])
 
 
 class FastDense(nn.Module):
@@ -79,8 +70,9 @@ class FastDense(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """Batch norm of (..., batch, channels) over all devices' rows, padding left out."""
+    """Batch norm of (..., channels) over all devices' rows, padding left out."""
 
+    batch_axis: int = -2
     momentum: float = 0.9
     epsilon: float = 1e-5
 
@@ -91,9 +83,10 @@ class BatchNorm(nn.Module):
         kept_variance = self.variable("batch_stats", "var", jnp.ones, shape)
         mean, variance = kept_mean.value, kept_variance.value
         if rows is not None:
-            wide, pixels = x.astype(jnp.float32), tuple(range(x.ndim - 2))
+            pixels = tuple(set(range(x.ndim - 1)) - {self.batch_axis % x.ndim})
+            wide = x.astype(jnp.float32)
             by_row = [materialize(power.sum(pixels)) for power in (wide, wide * wide)]
-            count = rows.weights.sum() * math.prod(x.shape[:-2])
+            count = rows.weights.sum() * math.prod(x.shape[axis] for axis in pixels)
             sums = jnp.dot(rows.weights, jnp.concatenate(by_row, 1), precision="highest"), count
             if rows.axis_name is not None:
                 sums = jax.lax.psum(sums, rows.axis_name)

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fewshot_jax._runtime import backend
+from fewshot_jax.models import convolution
+
 SHARED_RNG = "shared_by_devices"
 
 
@@ -56,10 +59,14 @@ def stock_layers(train: bool, rows: TrainingRows | None = None, size: int = 0) -
     """A context in which `nn.BatchNorm` and `nn.Dropout` follow `train` unless frozen.
 
     With this device's `rows` of a batch of `size`, they act as on the whole batch on one device.
+    On a CPU, `nn.Conv` convolves as `FastConv` does, unless it was told how to.
     """
 
     def intercept(call: Any, arguments: Any, options: Any, context: Any) -> Any:
         layer = context.module
+        if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None and backend.is_cpu():
+            with _with(layer, conv_general_dilated=convolution.in_place_of_xla):
+                return call(*arguments, **options)
         if context.method_name != "__call__" or not isinstance(layer, nn.BatchNorm | nn.Dropout):
             return call(*arguments, **options)
         norm = isinstance(layer, nn.BatchNorm)

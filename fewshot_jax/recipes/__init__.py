@@ -97,7 +97,7 @@ SIAMESE = {
         unlabelled=True,
         projector=16,
         scale=16,
-        steps=4000,
+        steps=3000,
     ),
 }
 

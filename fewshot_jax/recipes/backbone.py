@@ -77,6 +77,10 @@ def _apply(network: Any, variables: Any, inputs: Array) -> Any:
     )
 
 
+def _sizes() -> list[int]:
+    return [_BATCH, embedding.largest_batch(_BATCH)]
+
+
 def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cached:
     network, size = model.network.clone(part="frozen"), model.preprocessing.size
     if network.tuned and len(data) > _MAX_CACHED_IMAGES:
@@ -96,7 +100,7 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
                 images = np.concatenate(
                     [[x, *photos.views(Image.fromarray(x), size)] for x in images]
                 )
-            found, *more = embedding.in_batches(embed, images.__getitem__, len(images), [_BATCH])
+            found, *more = embedding.in_batches(embed, images.__getitem__, len(images), _sizes())
             features.append(found)
             for part in more:
                 if tokens is None:
@@ -166,6 +170,6 @@ def features(model: Any, cached: Cached, rows: Any = slice(None)) -> np.ndarray:
         return _apply(top, weights_on(device), tokens)
 
     found = embedding.in_batches(
-        embed, lambda part: np.asarray(cached.tokens[rows[part]]), len(rows), [_BATCH]
+        embed, lambda part: np.asarray(cached.tokens[rows[part]]), len(rows), _sizes()
     )
     return np.concatenate([cached.features[rows], found], 1)

@@ -10,6 +10,7 @@ from fewshot_jax.errors import FewshotError
 
 # Before any data is read or any device is known, only what no machine could hold is refused.
 _ANY_MACHINE = 1 << 40
+_FOR_COPIES = 2 << 30
 _ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pairs-contrastive")
 
 
@@ -40,6 +41,13 @@ def _numbers(
         # Whitening finds the eigenvectors of a float64 covariance.
         "--features": 4 * table_rows * features + 6 * features**2 * bool(settings.get("whiten")),
     }
+
+
+def copies_that_fit(
+    settings: Mapping[str, Any], layers: Sequence[tuple[int, int, int, bool]]
+) -> int:
+    """How many of a CPU's devices may each keep the weights, within a fair amount of memory."""
+    return int(_FOR_COPIES // (4 * sum(_numbers(settings, layers, _ANY_MACHINE, 0).values())))
 
 
 def require(

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import jax
 import optax
 
 from fewshot_jax import optim

@@ -20,6 +20,7 @@ from fewshot_jax._runtime import storage
 from fewshot_jax.data import rows, samplers
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.models import modes
 from fewshot_jax.models.embedder import Embedder
 from fewshot_jax.training import devices, loop
 from fewshot_jax.training.runs import Run, Stage, open_run
@@ -174,9 +175,9 @@ def train(
             )
             stage = Stage(run, "train", keeps_last_step=True)
         spaced = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(int)
-        result = partial(
-            Trained, module=module, inputs=Embedder.describe(rows.take(inputs, spaced))
-        )
+        described = Embedder.describe(rows.take(inputs, spaced))
+        infer = jax.jit(partial(modes.infer, module))
+        result = partial(Trained, module=module, inputs=described, infer=infer)
 
         def trained(weights: Weights, seconds: float = 0) -> Trained:
             learned: Any = {

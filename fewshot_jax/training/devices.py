@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from fewshot_jax._runtime import backend
+
 AXIS = "devices"
 Tree = TypeVar("Tree")
 
@@ -42,6 +44,13 @@ def _placer() -> Callable[..., Any]:
 def replicate(tree: Tree) -> Tree:
     """A copy on every device, placed as `parallel` returns it, so that it compiles once."""
     return _placer()(tree, np.zeros(jax.local_device_count(), np.int32))
+
+
+def kept(tree: Tree) -> Tree:
+    """A copy of replicated arrays that outlives the next step, and stays on an accelerator."""
+    if backend.is_cpu():
+        return jax.tree.map(np.array, tree)
+    return jax.tree.map(lambda x: jax.device_put(x.addressable_data(0), may_alias=False), tree)
 
 
 def parallel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,11 @@ _RESIDENT_SHARE = 0.25  # of a device's memory
 
 
 def _describe(task: Task, span: range, length: int) -> tuple[np.ndarray, Any]:
-    """Batches as (length, fields, rows), and their labels. Padding has weight zero."""
+    """Batches as (steps, fields, rows), and their labels. Padding has weight zero.
+
+    Only a CPU gets padding steps, which it skips; they save it a second compilation.
+    """
+    length = length if backend.is_cpu() else len(span)
     packed = np.zeros((length, 5, devices.padded_size(task.batch_size)), np.int32)
     packed[: len(span), :, : task.batch_size] = [task.sampler(step) for step in span]
     return packed, rows.take(task.labels, packed[:, 0])
@@ -33,9 +37,9 @@ def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any,
         and jax.process_count() == 1
         and (sum(leaf.nbytes for leaf in leaves) < _RESIDENT_SHARE * backend.memory_each())
     ):
-        resident, nothing = devices.replicate(task.inputs), np.zeros((local, length), np.uint8)
+        resident = devices.replicate(task.inputs)
         for span in spans:
-            yield (resident, *_describe(task, span, length)), nothing
+            yield (resident, *_describe(task, span, length)), np.zeros((local, len(span)), np.uint8)
         return
 
     def read(span: range) -> tuple[Any, Any]:
@@ -45,7 +49,7 @@ def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any,
         def by_device(leaf: Any) -> np.ndarray:
             x = leaf[own]
             x = x.reshape(len(span), local, -1, *x.shape[1:]).swapaxes(0, 1)
-            return np.pad(x, [(0, 0), (0, length - len(span))] + [(0, 0)] * (x.ndim - 2))
+            return np.pad(x, [(0, 0), (0, len(packed) - len(span))] + [(0, 0)] * (x.ndim - 2))
 
         return (None, packed, labels), jax.tree.map(by_device, task.inputs)
 

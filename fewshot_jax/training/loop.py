@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime import backend, terminal
 from fewshot_jax._runtime.checks import explained
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.training import checkpoints, devices
@@ -40,12 +40,16 @@ class Progress(NamedTuple):
 
 
 class _Spans(Sequence[range]):
-    """The steps from `start` to `end`, cut at every multiple of each period."""
+    """The steps from `start` to `end`, cut at every multiple of `length` and of each period."""
 
-    def __init__(self, start: int, end: int, periods: list[int]) -> None:
-        multiples = (np.arange(start + p - start % p, end, p) for p in periods if p)
+    def __init__(self, start: int, end: int, length: int, periods: list[int]) -> None:
+        multiples = (np.arange(start + p - start % p, end, p) for p in [length, *periods] if p)
         # An array, because a list of ranges would take gigabytes in the longest runs.
         self._cuts = np.unique(np.concatenate([[start, max(start, end)], *multiples]))
+        if not backend.is_cpu():  # Its programs take `length` steps, or one.
+            sizes = np.diff(self._cuts)
+            single = np.flatnonzero(np.repeat(sizes < length, sizes))
+            self._cuts = np.union1d(self._cuts, start + single)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
@@ -99,7 +103,7 @@ def run(
     stage.run.rewind(stage.name, int(start))
     log_every = length * min(max(task.steps // (50 * length), 1), 500 // length)
     spans = _Spans(
-        int(start), task.steps, [length, log_every, validation.every, checkpoint_every or 0]
+        int(start), task.steps, length, [log_every, validation.every, checkpoint_every or 0]
     )
     state, zero_totals = devices.replicate(state), jax.tree.map(np.zeros_like, state.totals)
     running: Any = None
@@ -123,7 +127,7 @@ def run(
                 values = {name: float(total / count) for name, total in totals.items()}
                 state = state._replace(totals=devices.replicate(zero_totals))
                 if validating and devices.is_primary():
-                    weights = jax.tree.map(np.array, state.weights)
+                    weights = devices.kept(state.weights)
                     values |= (scores := validation.scores(weights))
                     score = np.nan_to_num(np.float32(next(iter(scores.values()))), nan=-1e38)
                     if validation.keep_best and score > best_score:
@@ -140,7 +144,11 @@ def run(
                 _require_finite((on_host.weights, on_host.totals), step)
                 if stage.checkpoints:
                     progress = Progress(
-                        on_host, np.int32(step), np.float32(seconds()), best, best_score
+                        on_host,
+                        np.int32(step),
+                        np.float32(seconds()),
+                        jax.device_get(best),
+                        best_score,
                     )
                     checkpoints.save(stage.checkpoints, step, progress)
                 saved_at = time.monotonic()
@@ -156,7 +164,8 @@ def run(
                 )
 
     kept = validation.keep_best and validation.every
-    final: Any = devices.from_primary(best) if kept else jax.device_get(state.weights)
+    final: Any = jax.device_get(best if kept else state.weights)
+    final = devices.from_primary(final) if kept else final
     _require_finite(final, task.steps)
     return final, seconds()
 

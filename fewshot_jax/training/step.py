@@ -231,16 +231,12 @@ def build_step(method: Method) -> Callable[[State, Any, Any], tuple[State, Array
         def numbered(number: Array, state: State) -> State:
             return advance(state, *jax.tree.map(lambda x: x[number], each_step))
 
-        def unless_padding(state: State, given: Any) -> tuple[State, None]:
-            real = Batch(*given[0]).weights.any()
-            return optax.tree.where(real, advance(state, *given), state), None
-
-        # An accelerator would ask the host whether a loop has ended.
+        # An accelerator would ask the host whether a loop of unknown length has ended.
         if backend.is_cpu():
             count = Batch(*batches.swapaxes(0, 1)).weights.any(1).sum()
             state = jax.lax.fori_loop(0, count, numbered, state)
         else:
-            state, _ = jax.lax.scan(unless_padding, state, each_step)
+            state, _ = jax.lax.scan(lambda s, given: (advance(s, *given), None), state, each_step)
         return state, state.totals["loss"] / state.totals["steps"]
 
     return devices.parallel(step)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from fewshot_jax import recipes
-from fewshot_jax.models import Encoder, FastConv, FastDense, convolution
+from fewshot_jax.models import Encoder, FastConv, FastDense, convolution, modes
 from fewshot_jax.models.convolution import tiles, transforms
 from fewshot_jax.models.heads import init_pair_head
 from fewshot_jax.models.layers import BatchNorm, dropout
@@ -158,3 +158,24 @@ def test_the_reference_networks_have_their_published_sizes():
         for leaf in init_pair_head("l1", KEY, recipes.SIAMESE["koch"].architecture).values()
     )
     assert count(recipes.SIAMESE["koch"]) + head == 38_951_745
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "by_products"),
+    [
+        ((33, 9, 11, 8), {}, True),
+        ((2, 3, 9, 11, 3), {"strides": 2, "padding": "CIRCULAR"}, True),
+        ((5, 9, 11, 8), {"padding": [(0, 2), (1, 0)], "dtype": jnp.bfloat16}, True),
+        ((5, 9, 11, 8), {"feature_group_count": 2}, False),
+        ((5, 9, 11, 8), {"kernel_dilation": 2}, False),
+        ((5, 9, 11, 8), {"conv_general_dilated": jax.lax.conv_general_dilated}, False),
+        ((5, 9, 8), {"kernel_size": (3,)}, False),
+    ],
+)
+def test_a_stock_convolution_takes_the_fast_path_where_it_can(shape, options, by_products):
+    x, plain = normal(*shape), nn.Conv(6, **{"kernel_size": (3, 3)} | options)
+    params = plain.init(KEY, x)
+    ours = jax.jit(value_and_gradients(lambda params, x: modes.infer(plain, params, x)))
+    assert ("stablehlo.convolution" not in ours.lower(params, x).as_text()) == by_products
+    both = ours(params, x), jax.jit(value_and_gradients(plain.apply))(params, x)
+    assert_close(*jax.tree.map(np.float32, both), 5e-2 if "dtype" in options else 3e-4)

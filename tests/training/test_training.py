@@ -4,7 +4,6 @@ import json
 import re
 import typing
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import load_model, recipes
-from fewshot_jax._runtime import backend
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.samplers import Batch
 from fewshot_jax.recipes import tasks
@@ -136,14 +134,12 @@ def weights_of(folder):
     return np.concatenate([x.ravel() for x in jax.tree.leaves(load_model(folder).variables)])
 
 
-def test_streaming_and_many_steps_a_dispatch_change_nothing(fewshot, glyphs, monkeypatch):
+def test_streaming_and_many_steps_a_dispatch_change_nothing(fewshot, glyphs, as_on_an_accelerator):
     command = ("train-mcr --loss hscore --no-center --no-report --steps 7 --dataset", glyphs, TINY)
     fewshot(*command, "--out plain")
     fewshot(*command, "--out streamed --stream")
     fewshot(*command, "--out cut --checkpoint-every 1")
-    accelerator = SimpleNamespace(**vars(backend) | {"is_cpu": lambda: False})
-    for module in ("training.step", "training.task", "training.feed", "recipes.tasks"):
-        monkeypatch.setattr(f"fewshot_jax.{module}.backend", accelerator)
+    as_on_an_accelerator()
     fewshot(*command, "--out scanned")
     fewshot(*command, "--out both --stream")
     assert_allclose(weights_of("streamed"), weights_of("plain"), atol=1e-6)

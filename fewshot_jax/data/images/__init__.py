@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
+from fewshot_jax._runtime import cores
 from fewshot_jax.data.images import decoding, ink, levels, photos
 from fewshot_jax.data.images.folders import image_files
 from fewshot_jax.data.settings import Preprocessing
@@ -17,6 +19,7 @@ from fewshot_jax.errors import FewshotError
 _DECODED_SIDE = 1024
 _BATCH, _ONE = "(n, height, width[, channels])", "(height, width[, channels])"
 
+Result = TypeVar("Result")
 ImageLike = decoding.Encoded | np.ndarray | Image.Image
 
 
@@ -163,6 +166,45 @@ def require_scale(images: Sequence[ImageLike] | np.ndarray, white: float | None)
             raise _unusable(array, _BATCH if array is images else _ONE)
 
 
+def _attempt(function: Callable[[Any], Result], numbered: tuple[Any, Any]) -> Result | FewshotError:
+    try:
+        with naming(*numbered):
+            return function(numbered[0])
+    except FewshotError as error:
+        return error
+
+
+def attempts(
+    function: Callable[[Any], Result], items: Any, threads: bool, numbers: Any = None
+) -> Iterator[Result | FewshotError]:
+    """`function` of each image in turn, or the error that names it. Other cores work ahead."""
+    numbered = list(zip(items, range(len(items)) if numbers is None else numbers, strict=True))
+    if all(is_path(item) or isinstance(item, np.ndarray | bytes) for item in items):
+        return cores.each(partial(_attempt, function), numbered, threads)
+    # An open file or a Pillow image may be given twice, and cannot be read twice at once.
+    return map(partial(_attempt, function), numbered)
+
+
+def unless_failed(results: Iterable[Result | FewshotError]) -> Iterator[Result]:
+    for result in results:
+        if isinstance(result, FewshotError):
+            raise result
+        yield result
+
+
+def each_prepared(items: Any, style: Preprocessing, numbers: Any = None) -> Iterator[np.ndarray]:
+    work = partial(prepare_one, preprocessing=style)
+    return unless_failed(attempts(work, items, style.framing == "photo", numbers))
+
+
+def prepare_and_judge(style: Preprocessing, source: ImageLike) -> tuple[np.ndarray, bool]:
+    """`prepare_one`, and whether it was a photograph that had to be read as ink."""
+    if not style.redraws:
+        return prepare_one(source, style), False
+    grey = decode_ink(source, style.white)
+    return redrawn(grey, style), photos.is_photograph(grey)
+
+
 def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
     """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
     images, white = as_sequence(images), preprocessing.white
@@ -175,7 +217,8 @@ def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> n
         if preprocessing.framing == "digits":
             prepared[:] = levels.eight_bit(images, white).reshape(shape)
             todo = np.flatnonzero(~ink.in_digit_style(prepared[..., 0]))
-    for index in todo:
-        with naming(images[index], index if numbers is None else numbers[index]):
-            prepared[index] = prepare_one(images[index], preprocessing)
+    rest = [images[index] for index in todo]
+    names = todo if numbers is None else [numbers[index] for index in todo]
+    for index, pixels in zip(todo, each_prepared(rest, preprocessing, names), strict=True):
+        prepared[index] = pixels
     return prepared

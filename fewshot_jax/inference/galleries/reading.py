@@ -1,6 +1,7 @@
 """From a caller's images, arrays or vectors to a gallery's columns."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +34,15 @@ def photographs(model: Any, items: Any, with_views: Sequence[bool]) -> Columns:
     image_io.require_scale(items, style.white)
     embeddings = np.zeros((count, 1 + photos.VIEWS, width), np.float32)
     thumbnails, problems = np.zeros((count, photos.THUMBNAIL_BYTES), np.uint8), []
+    decode = partial(image_io.decode_photo, preprocessing=style)
     with terminal.progress("embedding", count, shown=count > _PHOTOS_AT_ONCE) as show:
         for start in range(0, count, _PHOTOS_AT_ONCE):
             frames, places = [], []
-            for row in range(count)[start : start + _PHOTOS_AT_ONCE]:
-                try:
-                    with image_io.naming(items[row], row):
-                        image = image_io.decode_photo(items[row], style)
-                except FewshotError as error:
-                    problems.append(str(error))
+            rows = range(count)[start : start + _PHOTOS_AT_ONCE]
+            decoded = image_io.attempts(decode, items[rows.start : rows.stop], True, rows)
+            for row, image in zip(rows, decoded, strict=True):
+                if isinstance(image, FewshotError):
+                    problems.append(str(image))
                     continue
                 own = [photos.centred(image, style.size)]
                 if with_views[row] and min(image.size) >= photos.MIN_SIDE_FOR_VIEWS:

@@ -1,10 +1,11 @@
 """The one place that picks how to convolve: on a CPU, always as matrix products.
 
-Images here are (height, width, batch, channels). With the pixels outermost, a spatial transform is
-one wide matrix product and needs no transposition.
+There, images are (height, width, batch, channels). With the pixels outermost, a spatial transform
+is one wide matrix product and needs no transposition.
 """
 
 import functools
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from fewshot_jax._runtime import backend
+from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.models.convolution import transforms
 from fewshot_jax.models.convolution.patches import Padding, Pair, shifted, unfolded
 from fewshot_jax.models.convolution.pooling import max_pool
 from fewshot_jax.models.convolution.tiles import Method, transformed
 from fewshot_jax.models.convolution.transforms import Axis
 
+Layout = Literal["NHWC", "HWNC"]
 _MAX_UNFOLDED_CHANNELS = 4
 # Below this many outputs a channel, transforming the kernel costs more than it saves.
 _MIN_TRANSFORMED_OUTPUTS = 512
@@ -28,33 +31,80 @@ _MEMORY_COST = 40
 _MAX_READY_PIXELS, _READY_TILE = 2048, 4
 
 
+def fastest_layout(batch: Any) -> Layout:
+    """For a stack of convolutions. An exported model's batch is a symbol, and runs anywhere."""
+    return "HWNC" if backend.is_cpu() and isinstance(batch, int) else "NHWC"
+
+
 def convolve(
     images: Array,
     kernel: Array,
     strides: Pair,
-    padding: Padding,
-    pool: bool,
-    dtype: DTypeLike,
+    padding: Any,
+    layout: Layout,
+    pool: bool = False,
+    dtype: DTypeLike = jnp.float32,
     ready: Array | None = None,
 ) -> Array:
     """Convolve, then max-pool 2x2 if `pool`, by the fastest method for this shape and platform.
 
     `ready` is `winograd_kernel(kernel)`, where the kernel no longer changes.
     """
-    # An exported model's batch size is a symbol, which nothing can be planned for.
-    if not backend.is_cpu() or not isinstance(images.shape[2], int):
-        layouts = ("HWNC", "HWIO", "HWNC")
-        outputs = jax.lax.conv_general_dilated(
-            images.astype(dtype), kernel.astype(dtype), strides, padding, dimension_numbers=layouts
-        )
-    elif images.shape[-1] <= _MAX_UNFOLDED_CHANNELS:
+    if isinstance(padding, str):
+        sides = images.shape[layout.index("H") :][:2]
+        padding = jax.lax.padtype_to_pads(sides, kernel.shape[:2], strides, padding)
+    (top, bottom), (left, right) = [(padding,) * 2] * 2 if isinstance(padding, int) else padding
+    padding = (int(top), int(bottom)), (int(left), int(right))
+    if fastest_layout(images.shape[layout.index("N")]) == "NHWC":
+        operands = images.astype(dtype), kernel.astype(dtype)
+        names = layout, "HWIO", layout
+        outputs = jax.lax.conv_general_dilated(*operands, strides, padding, dimension_numbers=names)
+        window = [1 + (axis in "HW") for axis in layout]
+        if pool:
+            return jax.lax.reduce_window(outputs, -np.inf, jax.lax.max, window, window, "VALID")
+        return outputs
+    if layout == "HWNC":
+        return _by_products(images, kernel, strides, padding, pool, dtype, ready)
+    images = materialize(images).transpose(1, 2, 0, 3)
+    outputs = _by_products(images, kernel, strides, padding, pool, dtype, ready)
+    return materialize(outputs.transpose(2, 0, 1, 3))
+
+
+def in_place_of_xla(
+    images: Array, kernel: Array, strides: Any, padding: Any, **options: Any
+) -> Array:
+    """For `nn.Conv`'s `conv_general_dilated`. What `convolve` cannot do is left to XLA."""
+    dilations = [*options["lhs_dilation"], *options["rhs_dilation"]]
+    plain = max(*dilations, options["feature_group_count"]) == 1 and options["precision"] is None
+    grows = isinstance(padding, str) or np.min(padding) >= 0
+    if (
+        images.ndim != 4
+        or not plain
+        or not grows
+        or images.dtype not in (jnp.float32, jnp.bfloat16)
+    ):
+        return jax.lax.conv_general_dilated(images, kernel, strides, padding, **options)
+    outputs = convolve(images, kernel, tuple(strides), padding, "NHWC", dtype=images.dtype)
+    return outputs.astype(images.dtype)
+
+
+def _by_products(
+    images: Array,
+    kernel: Array,
+    strides: Pair,
+    padding: Padding,
+    pool: bool,
+    dtype: DTypeLike,
+    ready: Array | None,
+) -> Array:
+    if images.shape[-1] <= _MAX_UNFOLDED_CHANNELS:
         return unfolded(images, kernel, strides, padding, pool, dtype)
-    elif strides == (1, 1) and ready is not None and np.prod(images.shape[:3]) <= _MAX_READY_PIXELS:
+    if strides == (1, 1) and ready is not None and np.prod(images.shape[:3]) <= _MAX_READY_PIXELS:
         axes = (Axis(images.shape[i], 3, *padding[i], _READY_TILE) for i in range(2))
         outputs = transformed(images.astype(jnp.float32), ready, transforms.winograd, *axes)
     elif strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
         # Always float32: Winograd amplifies rounding, and memory, not arithmetic, is the limit.
-        outputs = transformed(images.astype(jnp.float32), kernel, *plan)
+        outputs = transformed(images.astype(jnp.float32), kernel.astype(jnp.float32), *plan)
     else:
         outputs = shifted(images, kernel, strides, padding, dtype)
     return max_pool(outputs) if pool else outputs

@@ -1,0 +1,1 @@
+"""Maximal correlation without class labels."""
