@@ -130,6 +130,13 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     for name, title in (("MCR best", "`best`, train-mcr"), ("best", "`best`, train-siamese")):
         yield Case("steps", title, _worker(sys.executable, "ours", work="step", name=name), {})
 
+    for title, interpreter in {"": sys.executable, ", newest JAX": newest}.items():
+        fenced, fused = (
+            _worker(interpreter, "ours", work="step", name="fast", fences=f) for f in (True, False)
+        )
+        if interpreter:
+            yield Case("steps", f"`fast`, fenced{title}", fenced, {"with no fences": fused})
+
     for name in ("CNN", "MLP", "wide MLP"):
         title = f"`train`, a stock {name}"
         yield against_torch("steps", title, work="own", name=name)

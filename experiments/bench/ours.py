@@ -3,6 +3,7 @@
 import itertools
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ import optax
 
 from experiments.bench import worker
 from fewshot_jax import Gallery, load_model, losses, optim, train
+from fewshot_jax._runtime import fusion
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.embeddings import evaluate
 from fewshot_jax.recipes import tasks
@@ -39,7 +41,9 @@ def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
     return worker.timed(work, dispatches * length)
 
 
-def step(name: str, **changes: Any) -> dict[str, Any]:
+def step(name: str, fences: bool = True, **changes: Any) -> dict[str, Any]:
+    if not fences:
+        vars(fusion)["backend"] = SimpleNamespace(is_cpu=lambda: False)
     recipe = worker.recipe(name, **changes)
     if isinstance(recipe, MCRRecipe):
         task = tasks.classifier_task(recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10))

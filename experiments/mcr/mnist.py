@@ -14,6 +14,16 @@ def runs(lab: Lab) -> dict[str, list[Record]]:
     }
 
 
+def _sprint_lengths(lab: Lab) -> Table:
+    """The evidence for `sprint`'s length."""
+    recipe, rows = MCR["sprint"].updated(loss="hscore", holdout=10_000), []
+    for steps in lab.some((115, 170, 230, 300, 460)):
+        found = lab.seeds(f"sprint-held-out-{steps}", 5, recipe.updated(steps=steps), "mnist")
+        rows.append([str(steps), accuracy(found, "models", "hscore", "accuracy", digits=2)])
+    note = "Five seeds, trained on 50,000 digits and scored on the other 10,000 training digits."
+    return Table("", ["`sprint`, steps", "held-out accuracy, %"], rows, note)
+
+
 def build(lab: Lab) -> Outputs:
     rows = []
     for name, found in runs(lab).items():
@@ -23,4 +33,4 @@ def build(lab: Lab) -> Outputs:
             rows.append([f"`{name}`", LOSS_NAMES[loss], ours, *size])
     header = ["recipe", "loss", "MNIST test accuracy, %", "seeds", "epochs"]
     note = "Affine jitter in training (`best`: elastic too); one model, one view."
-    return {"mnist": Table("", header, rows, note)}
+    return {"mnist": Table("", header, rows, note), "sprint-lengths": _sprint_lengths(lab)}

@@ -7,7 +7,6 @@ vectorised.
 
 import jax
 from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from fewshot_jax._runtime import backend
 
@@ -16,7 +15,11 @@ def fence(x: Array) -> Array:
     """The identity, with `x` written to memory."""
     if not backend.is_cpu() or not isinstance(x.size, int):
         return x
-    # JAX 0.10 drops barriers before it fuses; a call that may not be inlined stays.
+    if jax.__version_info__ >= (0, 12):
+        return jax.lax.optimization_barrier(x)
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    # Older versions drop barriers before they fuse; a call that may not be inlined stays.
     with set_xla_metadata(inlineable="false"):
         return jax.jit(jax.lax.optimization_barrier)(x)
 

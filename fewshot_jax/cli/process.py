@@ -17,23 +17,30 @@ import platformdirs
 from fewshot_jax._runtime import cores
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.recipes import memory
 
-# mallopt's M_MMAP_MAX, M_TRIM_THRESHOLD, M_ARENA_MAX and M_MXFAST. Without the last, small blocks
-# left between freed temporaries keep them from being joined and used again.
-_ALLOCATOR = {-4: 0, -1: 2**31 - 1, -8: 1, 1: 0}
+_THREAD_HEAP, _M_ARENA_MAX = 2**26, -8
+# mallopt's M_MMAP_MAX, M_TRIM_THRESHOLD, M_TOP_PAD and M_MXFAST. The pad is a thread's whole heap,
+# which is then never given back. Without the last, small blocks left between freed temporaries
+# keep them from being joined and used again.
+_ALLOCATOR = {-4: 0, -1: 2**31 - 1, -2: _THREAD_HEAP, 1: 0}
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE_BYTES = 2**31 - 2**26  # Under the trim threshold, or freeing it would give it back.
 # Importing and tracing make many objects that all live on; Python's default scans them too often.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _HEARTBEAT_SECONDS = 30
-_MIN_ROWS_A_DEVICE, _MAX_DEVICES = 16, 16
+_MIN_ROWS_A_DEVICE, _MAX_DEVICES, _FOR_WEIGHTS = 16, 16, 2**30
 _CHOSEN = "FEWSHOT_CHOSE_CPU_DEVICES"  # tells our own setting from a user's
+
+
+def _glibc() -> ctypes.CDLL | None:
+    found = platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
+    return ctypes.CDLL(None) if found else None
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from mapping a step's temporaries afresh each time, a page fault a page."""
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         for option, value in _ALLOCATOR.items():
             libc.mallopt(option, value)
         # The heap's next pages, as yet untouched, become huge ones: 512 times fewer faults.
@@ -50,8 +57,8 @@ def cpu_devices(available: int, batch_size: int | None = None, room_for: int = _
     In training, each repeats the work on the weights, so it needs enough rows and `room_for` them.
     In inference, half of the cores are left to decode, and to help the devices out.
     """
-    wanted = min(batch_size // _MIN_ROWS_A_DEVICE, room_for) if batch_size else available // 2
-    most = min(max(wanted, 2), available, _MAX_DEVICES if batch_size else _MAX_DEVICES // 2)
+    wanted = batch_size // _MIN_ROWS_A_DEVICE if batch_size else min(available, _MAX_DEVICES) // 2
+    most = min(max(wanted, 2), available, max(room_for, 1), _MAX_DEVICES)
     # Rows that do not divide are padded, which is work for nothing.
     fitting = (count for count in range(most, most // 2, -1) if not (batch_size or 0) % count)
     return next(fitting, most)
@@ -68,6 +75,17 @@ def split_the_cpu(batch_size: int | None = None, room_for: int = _MAX_DEVICES) -
                 sys.modules["jax"].config.update("jax_num_cpu_devices", count)
 
 
+def split_for(recipe: Any) -> None:
+    """`split_the_cpu`, for training a network of our own."""
+    weights, batch = memory.of_weights_and_batch(recipe.flat(), recipe.architecture.convolutions)
+    room_for = int(_FOR_WEIGHTS // weights)
+    split_the_cpu(recipe.batch_size, room_for)
+    devices = cpu_devices(cores.count(), recipe.batch_size, room_for)
+    # Temporaries that outgrow a thread's own heap are mapped afresh each time: share one instead.
+    if weights / 4 + batch / devices > 0.6 * _THREAD_HEAP and (libc := _glibc()):
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
 def _unless_a_late_write(unraisable: Any) -> None:
     """After a failed checkpoint, its other writes report to an event loop that is gone."""
     if "Event loop is closed" not in str(unraisable.exc_value):
@@ -81,6 +99,8 @@ def configure() -> None:
     cache = platformdirs.user_cache_path("fewshot-jax") / "compiled"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    # After each product, NumPy's threads would spin for 2²⁶ cycles on cores that JAX could use.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # An unusable entry of that cache only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -10,7 +10,6 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.cli import process
 from fewshot_jax.cli.parsing import parse
 from fewshot_jax.cli.process import Cluster
-from fewshot_jax.recipes import memory
 from fewshot_jax.recipes.settings import Recipe
 from fewshot_jax.reporting import tables
 from fewshot_jax.training.settings import RunOptions
@@ -94,7 +93,6 @@ def training(
         init = initial_model(given.training.init) if given.training.init else None
         if (fitted := recipes.adapted(kinds[name][1], source, init)) != kinds[name][1]:
             given = parsed(name, fitted)
-    if isinstance(recipe := given.training, Recipe) and given.cluster == Cluster():
-        room_for = memory.copies_that_fit(recipe.flat(), recipe.architecture.convolutions)
-        process.split_the_cpu(recipe.batch_size, room_for)
+    if isinstance(given.training, Recipe) and given.cluster == Cluster():
+        process.split_for(given.training)
     return given.training, source, given.run

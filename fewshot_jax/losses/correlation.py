@@ -26,9 +26,12 @@ class _Rows(NamedTuple):
         total = self.everywhere(self.weights.sum())
         return self.everywhere((self.weights * x).sum(0)) / jnp.where(total > 0, total, 1)
 
+    def shifted(self, x: Array) -> Array:
+        """Without a large offset. Centring must follow, for the gradient and the rounding."""
+        return x - jax.lax.stop_gradient(self.mean(x))
+
     def centred(self, x: Array) -> Array:
-        # The first shift removes a large offset; the second, the rounding of its mean.
-        x = x - jax.lax.stop_gradient(self.mean(x))
+        x = self.shifted(x)
         return x - self.mean(x)
 
     def moment_scale(self, ddof: int) -> Array:
@@ -38,6 +41,18 @@ class _Rows(NamedTuple):
         divisor = total - ddof * jnp.minimum(self.mean(self.weights), 1)
         divisor = jnp.where(divisor > 1e-6 * total, divisor, jnp.where(total > 0, total, 1))
         return _arrays.safe_sqrt(self.weights / divisor)
+
+
+def _by_rows(f: Array, g: Array, rows: _Rows, scale: Array, center: bool) -> Array:
+    """⟨FᵀF, GᵀG⟩ = ‖FGᵀ‖². Where n × n is the smaller side, centring and scaling happen there."""
+    if center:
+        products = dot(rows.shifted(f), rows.shifted(g).T)
+        products -= rows.mean(products)
+        products -= dot(products, rows.weights) / jnp.maximum(rows.weights.sum(), 1e-30)
+        cross = rows.mean(jnp.where(jnp.eye(len(f), dtype=bool), products, 0))
+    else:
+        products, cross = dot(f, g.T), rows.mean(rows.centred(f) * rows.centred(g))
+    return jnp.sum(cross) - jnp.sum((products * scale * scale.T) ** 2) / 2
 
 
 def _hscore(
@@ -55,21 +70,19 @@ def _hscore(
     else:
         rows = _Rows(_values.row_weights(weights, "f", views[0])[:, None], axis_name)
         views = [jnp.where(rows.weights == 0, 0, view) for view in views]
-    centred = [rows.centred(view) for view in views]
     scale = rows.moment_scale(_values.number("ddof", ddof, "at least 0"))
+    if k > n and axis_name is None and not nested:
+        pairs = itertools.combinations(views, 2)
+        return jnp.sum(jnp.array([_by_rows(f, g, rows, scale, center) for f, g in pairs]))
+    centred = [rows.centred(view) for view in views]
     scaled = [view * scale for view in (centred if center else views)]
     # Column i is in k − i of the nested prefixes; a pair of columns is in as many as the later one.
     prefixes = jnp.arange(k, 0, -1) if nested else jnp.ones(k)
 
     cross = sum(rows.mean(f * g) for f, g in itertools.combinations(centred, 2)) * prefixes
-    if k > n and axis_name is None and not nested:
-        # ⟨FᵀF, GᵀG⟩ = ‖FGᵀ‖², and n × n is the smaller side.
-        overlap = sum(dot(f, g.T) ** 2 for f, g in itertools.combinations(scaled, 2))
-    else:
-        moments = [rows.everywhere(gram(view.T)) for view in scaled]
-        overlap = sum(f * g for f, g in itertools.combinations(moments, 2))
-        overlap = overlap * jnp.minimum(prefixes[:, None], prefixes)
-    return jnp.sum(cross) - jnp.sum(overlap) / 2
+    moments = [rows.everywhere(gram(view.T)) for view in scaled]
+    overlap = sum(f * g for f, g in itertools.combinations(moments, 2))
+    return jnp.sum(cross) - jnp.sum(overlap * jnp.minimum(prefixes[:, None], prefixes)) / 2
 
 
 def hscore(

@@ -17,7 +17,7 @@ from fewshot_jax._runtime import backend
 from fewshot_jax.data.augment import all_orientations
 from fewshot_jax.models.heads import pair_logits
 
-_BATCH_PIXELS, _ACCELERATOR_FACTOR = 128 * 32 * 32, 32
+_BATCH_PIXELS, _ACCELERATOR_FACTOR = 48 * 32 * 32, 64
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -63,6 +63,9 @@ def in_batches(
 ) -> Any:
     """`embed(device, batch)` over `count` rows. Devices take turns while the host reads on."""
     result, devices = None, jax.local_devices()
+    sizes = (
+        sizes[-1:] if count > sizes[-1] else sizes
+    )  # A last, small batch is not worth compiling.
     running: collections.deque[tuple[int, Any]] = collections.deque()
 
     def padded(x: np.ndarray) -> np.ndarray:

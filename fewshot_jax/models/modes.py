@@ -26,6 +26,10 @@ class TrainingRows(NamedTuple):
     orientations: Any = None
 
 
+def is_ours(module: Any) -> bool:
+    return type(module).__module__.startswith("fewshot_jax.models")
+
+
 def offered(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     """The options that `function` has a parameter for."""
     parameters = inspect.signature(function).parameters

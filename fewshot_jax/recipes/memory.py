@@ -10,7 +10,6 @@ from fewshot_jax.errors import FewshotError
 
 # Before any data is read or any device is known, only what no machine could hold is refused.
 _ANY_MACHINE = 1 << 40
-_FOR_COPIES = 2 << 30
 _ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pairs-contrastive")
 
 
@@ -43,11 +42,12 @@ def _numbers(
     }
 
 
-def copies_that_fit(
+def of_weights_and_batch(
     settings: Mapping[str, Any], layers: Sequence[tuple[int, int, int, bool]]
-) -> int:
-    """How many of a CPU's devices may each keep the weights, within a fair amount of memory."""
-    return int(_FOR_COPIES // (4 * sum(_numbers(settings, layers, _ANY_MACHINE, 0).values())))
+) -> tuple[float, float]:
+    """The bytes that every device needs, and those that the devices divide among them."""
+    each, whole = (4 * sum(_numbers(settings, layers, n, 0).values()) for n in (_ANY_MACHINE, 1))
+    return each, whole - each
 
 
 def require(

@@ -49,7 +49,8 @@ def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any,
         def by_device(leaf: Any) -> np.ndarray:
             x = leaf[own]
             x = x.reshape(len(span), local, -1, *x.shape[1:]).swapaxes(0, 1)
-            return np.pad(x, [(0, 0), (0, len(packed) - len(span))] + [(0, 0)] * (x.ndim - 2))
+            missing = len(packed) - len(span)
+            return np.pad(x, [(0, 0), (0, missing)] + [(0, 0)] * (x.ndim - 2)) if missing else x
 
         return (None, packed, labels), jax.tree.map(by_device, task.inputs)
 

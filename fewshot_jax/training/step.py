@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import chex
@@ -16,6 +17,7 @@ from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.checks import explained
 from fewshot_jax.data.samplers import Batch
 from fewshot_jax.models import modes
+from fewshot_jax.models.convolution.pooling import with_fast_pooling
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.training import devices
 
@@ -179,7 +181,9 @@ def objective(
         with modes.stock_layers(True, own, size):
             options = modes.switches(module, train=True, training_rows=own)
             rngs = _streams(own_key, **{modes.SHARED_RNG: key})
-            features, variables = run(module, now.variables, inputs, rngs=rngs, **options)
+            forward = partial(run, module, now.variables, inputs, rngs=rngs, **options)
+            stock = backend.is_cpu() and not modes.is_ours(module)
+            features, variables = with_fast_pooling(forward) if stock else forward()
         # Features are small. With all of them on every device, any loss is the global batch's.
         features = jax.lax.all_gather(features, devices.AXIS, tiled=True)
         features = jax.tree.map(lambda x: x[:size], features)

@@ -12,12 +12,13 @@ import optax
 from fewshot_jax._runtime import backend
 from fewshot_jax.data import rows
 from fewshot_jax.data.samplers import Sampler
+from fewshot_jax.models import modes
 from fewshot_jax.training import step
 from fewshot_jax.training.step import Method, State
 
 _ACCELERATOR_STEPS_A_DISPATCH = 50
-# Enough to hide the cost of a dispatch, and few enough for Ctrl-C to be answered at once.
-_CPU_STEPS_A_DISPATCH, _CPU_NUMBERS_A_DISPATCH = 10, 1_400_000
+# Enough to hide a dispatch, which may map its temporaries afresh; few enough to answer Ctrl-C.
+_CPU_STEPS_A_DISPATCH, _CPU_NUMBERS_A_DISPATCH = 10, 4_200_000
 _MAX_NUMBERS_A_DISPATCH = 1 << 28
 
 
@@ -49,7 +50,7 @@ class Task(NamedTuple):
     def compiled(self) -> tuple[State, Any]:
         """The first state, on the host, and the step."""
         # A caller's code may read variables that have changed since it was last compiled.
-        ours = all(type(each).__module__.startswith("fewshot_jax.models") for each in self[:2])
+        ours = modes.is_ours(self.module) and modes.is_ours(self.loss)
         reusable = ours and self.augment is None and _is_hashable(self.method)
         init, take_steps = (_compile_once if reusable else _compile)(self.method)
         first = self.sampler(0).rows

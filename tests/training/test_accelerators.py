@@ -45,7 +45,7 @@ def test_inference_is_in_large_batches_at_the_default_precision(as_on_an_acceler
     text = embedding.embed_batch.lower(model.network, 8, True, weights, IMAGES).as_text()
     assert text.count(BATCH_FIRST) == 5
     assert sum("HIGHEST" in line for line in text.splitlines()) == 1  # the whitening
-    assert embedding.batch_sizes(32, 1)[-1] == 4096
+    assert embedding.batch_sizes(32, 1)[-1] == 3072
     assert "ready" not in weights[0]
     assert_allclose(model.embed_prepared(IMAGES[:2]), expected, atol=1e-4)
 

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 
 from fewshot_jax import FewshotError, Gallery, load_model, losses, optim, train
 from fewshot_jax.models import MLP, LabelHScore
+from fewshot_jax.models.convolution.pooling import with_fast_pooling
 from tests import support
 from tests.support import glyph
 
@@ -214,3 +215,17 @@ def test_bad_arguments_are_named_and_leave_nothing(change, message):
     with pytest.raises(FewshotError, match=message):
         train(**given | change, out="run")
     assert not list(Path().iterdir())
+
+
+def test_stock_pooling_is_replaced_with_the_same_values_and_gradients():
+    x = np.random.default_rng(0).integers(0, 3, (3, 7, 9, 2)).astype(np.float32)
+
+    def pooled(x):
+        return {"fast": nn.max_pool(x, (2, 2), (2, 2)), "other": nn.max_pool(x, (3, 3), (2, 2))}
+
+    def total(function):
+        return lambda x: sum((y**2).sum() for y in jax.tree.leaves(function(x)))
+
+    ours = jax.value_and_grad(total(lambda x: with_fast_pooling(lambda: pooled(x))))
+    assert str(jax.make_jaxpr(ours)(x)).count("select_and_scatter_add") == 1
+    chex.assert_trees_all_close(jax.jit(ours)(x), jax.value_and_grad(total(pooled))(x))
