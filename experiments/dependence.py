@@ -15,16 +15,14 @@ from PIL import Image, ImageDraw
 import fewshot_jax
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.recipes.settings import MCRRecipe, Recipe
-from fewshot_jax.recipes.train_mcr import train_mcr
-from fewshot_jax.recipes.train_siamese import train_siamese
+from fewshot_jax.recipes import jobs
+from fewshot_jax.recipes.settings import Recipe
 from fewshot_jax.training.runs import Run
 from fewshot_jax.training.settings import RunOptions
 
 
 def train(recipe: Recipe, dataset: str | Path, folder: Path) -> dict[str, Any]:
-    command: Any = train_mcr if isinstance(recipe, MCRRecipe) else train_siamese
-    return command(recipe, open_source(dataset), RunOptions(folder, True, report=False))
+    return jobs.run(recipe, open_source(dataset), RunOptions(folder, True, report=False)) or {}
 
 
 def defaults(settings: Any) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """The README's table: the main figures of the other experiments, beside the published ones."""
 
 from experiments.lab import Lab, Outputs, accuracy
-from experiments.mcr import mnist
+from experiments.mcr import mnist, paper
 from experiments.oneshot import omniglot
 from fewshot_jax.reporting.tables import Table
 
+_DIGITS = (
+    f"the reference script claims 99.25, and gives {paper.REFERENCE_SCRIPT['hscore']} when run; "
+    "SimpleNet 99.72"
+)
 OMNIGLOT = {
     "Omniglot, official runs": ("official", "Koch 92.0, people 95.5, ARC 98.5"),
     "20-way within-alphabet, eval10": ("eval10 within-alphabet", "the replication 78"),
@@ -18,7 +22,7 @@ def build(lab: Lab) -> Outputs:
         accuracy(digits[name], "models", "hscore", "accuracy", digits=2)
         for name in ("fast", "best")
     ]
-    rows = [["MNIST, H-score", *cells, "the reference script 99.25, SimpleNet 99.72"]]
+    rows = [["MNIST, H-score", *cells, _DIGITS]]
     for title, (key, published) in OMNIGLOT.items():
         rows.append(
             [title, *(accuracy(characters[name], key) for name in ("`fast`", "`best`")), published]

@@ -64,6 +64,25 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
+def exported(path):
+    import jax
+
+    return jax.export.deserialize(bytearray(Path(path).read_bytes())).call
+
+
+def assert_same_answers(found, json_lines, tolerance):
+    """An export's outputs against those of `predict --format json`."""
+    names, expected = json.loads(bytes(found["names"])), map(json.loads, json_lines.splitlines())
+    columns = (np.asarray(found[key]) for key in ("scores", "label", "confidence", "known"))
+    for answer, scores, label, confidence, known in zip(expected, *columns, strict=True):
+        assert (names[label], known, scores.argmax()) == (
+            answer["label"],
+            answer["known"],
+            label,
+        ), answer
+        assert abs(confidence - answer["confidence"]) < tolerance, (confidence, answer)
+
+
 def glyph(label, hand=0, side=105, pen=3):
     """A scribble that is the same for a label, a little different in each hand; black on white."""
     points = np.random.default_rng(label).uniform(0.15, 0.85, (6, 2))

@@ -7,7 +7,6 @@ import os
 import threading
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -301,10 +300,24 @@ def test_a_flag_that_the_backbone_cannot_honour_trains_from_scratch(fewshot, com
 
 def test_a_backbone_exports():
     write_tiny("tiny")
-    model, images = load_model("tiny"), [photo(0), photo(1)]
+    model, logo = load_model("tiny"), Image.new("RGB", (448, 112), "teal")
+    logo.paste(photo(1).resize((80, 80)), (100, 16))
     model.export("tiny.jax")
-    exported = jax.export.deserialize(bytearray(Path("tiny.jax").read_bytes()))
-    assert_allclose(exported.call(model.prepare(images)), model.embed(images), atol=1e-4)
+    encoder = support.exported("tiny.jax")
+    for image in (photo(0), photo(1).resize((300, 400)), logo):
+        assert_allclose(encoder(np.asarray(image)[None]), model.embed([image]), atol=5e-3)
+
+
+def test_a_gallery_and_a_classifier_of_photographs_export_their_answers(fewshot, tiny):
+    folder = photo_folder("d", range(4), range(5))
+    fewshot("enroll", folder, "--out g")
+    fewshot("train-mcr --loss hscore --no-report --out run --dataset", folder)
+    queries = photo_folder("q", range(6), [9])
+    pixels = np.stack([Image.open(path) for path in sorted(Path(queries).glob("*/*"))])
+    for source in ("g", "run"):
+        assert fewshot("export", source, f"--out {source}.jax").status == 0
+        lines = fewshot("predict", source, queries, "--format json --precision float32").out
+        support.assert_same_answers(support.exported(f"{source}.jax")(pixels), lines, 0.03)
 
 
 @real_weights

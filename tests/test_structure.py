@@ -35,3 +35,10 @@ def test_one_file_asks_for_the_backend_and_no_recipe_reaches_the_core():
     assert [name for name in texts if "default_backend" in texts[name]] == ["_runtime/backend.py"]
     core = (name for name in texts if not name.startswith(("cli/", "recipes/")))
     assert not [name for name in core if re.search(r"\brecipe[.,:)]", texts[name])]
+
+
+def test_the_page_of_public_names_is_current():
+    from experiments import api
+
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name, table in api.build(None).items() if table.markdown() not in page] == []

@@ -82,7 +82,7 @@ def own(name: str) -> dict[str, Any]:
 
 
 def halves(data: str, seed: int) -> dict[str, Any]:
-    """On the pixels alone, for as few steps as pass cca-zoo's figure on held-out training digits."""
+    """On the pixels alone, for enough steps to pass cca-zoo on held-out training digits."""
     from experiments.pairs.halves import Halves, whitened_hscore
 
     training, test = (np.load(data)[split][..., 0] for split in ("train", "test"))
@@ -114,7 +114,7 @@ def estimator(name: str, rows: int, peer: bool) -> dict[str, Any]:
     _, seconds = worker.once(lambda: model.fit(x[:rows], y[:rows]))
     if name == "regressor":
         return {"seconds": seconds, "value": model.score(x[rows:], y[rows:])}
-    table = np.corrcoef(*model.transform(x[rows:], y[rows:]), rowvar=False)
+    table = np.corrcoef(np.hstack(model.transform(x[rows:], y[rows:])).T)
     return {"seconds": seconds, "value": np.trace(table[:10, 10:])}
 
 

@@ -65,6 +65,14 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())
 
 
+def json_lines(path: Path) -> list[Any]:
+    try:
+        # A kill can leave a last line without its end.
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+    except ValueError as error:
+        raise FewshotError(f"{path} is damaged ({error}). Delete it to go on.") from error
+
+
 def digest(header: Any, arrays: Mapping[str, np.ndarray]) -> str:
     """A SHA-256 of a JSON value and named arrays."""
     total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())

@@ -13,17 +13,18 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
 
 COMMANDS = {
-    "demo": "do both jobs on small bundled data, with no download",
+    "demo": "do both jobs on bundled data, and leave images to try the others on",
     "train-mcr": "train an H-score classifier beside its log-loss baseline",
     "train-siamese": "train a one-shot encoder",
     "eval-oneshot": "measure a one-shot encoder",
+    "compare": "set runs side by side: settings, means over seeds, and curves",
     "enroll": "add a folder of examples to a gallery",
     "predict": "name images, with a gallery or a classifier",
     "list": "show a gallery's classes",
     "remove": "remove classes or examples from a gallery",
     "audit": "find a gallery's mislabelled examples, copies and weak classes",
     "calibrate": "show a gallery more labelled images, to refine its confidence and threshold",
-    "export": "write a model's encoder as a jax.export file",
+    "export": "write a gallery, a classifier or an encoder as a jax.export file",
 }
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import Positional, arg
 
 from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
+
+if TYPE_CHECKING:
+    from fewshot_jax.inference.classifier import Classifier
+    from fewshot_jax.inference.galleries.gallery import Gallery
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,23 @@ def update(given: OnGallery, change: Callable[[Any], object]) -> None:
     with Gallery.updating(given.gallery) as gallery:
         change(gallery)
     terminal.note(describe(given.gallery, gallery))
+
+
+def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Classifier":
+    """With `encoder`, refuse a gallery that another made."""
+    from fewshot_jax._runtime import storage
+    from fewshot_jax.inference.classifier import Classifier
+    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.inference.loading import for_galleries, load_model
+
+    if not path.is_dir() and storage.metadata(path).get("kind") != "model":
+        return Gallery.load(path, encoder, precision=precision)
+    model = load_model(path)
+    if not isinstance(model, Classifier):
+        raise FewshotError(
+            f"{path} is a one-shot encoder, and has no classes. Give it some first: "
+            f"fewshot enroll FOLDER --model {path} --out GALLERY"
+        )
+    if encoder:
+        raise FewshotError(f"--model is for galleries; {path} is a classifier.")
+    return for_galleries(model, precision)

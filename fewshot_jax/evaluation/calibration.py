@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.errors import FewshotError
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
@@ -18,10 +19,16 @@ def require_rate(rate: float) -> None:
         raise FewshotError(f"The false-accept rate must lie between 0 and 1, not {rate}.")
 
 
+def rate_or_default(rate: float | None) -> float:
+    require_rate(rate := DEFAULT_FALSE_ACCEPT_RATE if rate is None else rate)
+    return rate
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """In NumPy: JAX would compile for each number of rows, and SciPy is slow to import."""
+    """Not JAX's, which would compile for each number of rows, and SciPy is slow to import."""
     logits = logits - logits.max(-1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    xp = namespace(logits)
+    return logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
 
 
 def log_probabilities(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace, widened
 from fewshot_jax.evaluation.calibration import log_softmax
 
 # Shared among all classes, so that no answer is certain, even when printed to three decimals.
@@ -10,7 +11,7 @@ _DOUBT = 0.002
 
 def probabilities(scores: np.ndarray, sharpness: float) -> np.ndarray:
     """(n, classes) distributions, in the same order as the scores."""
-    softmax = np.exp(log_softmax(sharpness * scores.astype(np.float64)))
+    softmax = namespace(scores).exp(log_softmax(sharpness * widened(scores)))
     return (1 - _DOUBT) * softmax + _DOUBT / scores.shape[1]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewshot_jax import mcr
+from fewshot_jax._runtime.arrays import namespace, widened
 from fewshot_jax.data import images
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import ink
@@ -30,9 +31,9 @@ class Neighbourhoods(NamedTuple):
 
     def distances(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From each row to the centres, and to the voids."""
-        x, to = np.float64(features) @ self.whitening, np.vstack([self.centres, self.voids])
-        squares = np.sum(x**2, 1)[:, None] - 2 * x @ to.T + np.sum(np.float64(to) ** 2, 1)
-        every = np.sqrt(np.maximum(squares, 1e-12))
+        x, to = widened(features) @ self.whitening, np.vstack([self.centres, self.voids])
+        squares = (x**2).sum(1)[:, None] - 2 * x @ to.T + np.sum(np.float64(to) ** 2, 1)
+        every = squares.clip(1e-12) ** 0.5
         return every[:, : len(self.centres)], every[:, len(self.centres) :]
 
     def known(self, features: np.ndarray, answers: np.ndarray, rate: float) -> np.ndarray:
@@ -44,9 +45,9 @@ class Neighbourhoods(NamedTuple):
 
 def _strangeness(to_centres: np.ndarray, to_voids: np.ndarray, answers: np.ndarray) -> np.ndarray:
     """The distance to the answer's class over that to the next: 1 for a tie, or far from both."""
-    chosen = np.arange(to_centres.shape[1]) == answers[:, None]
-    own, other = to_centres[chosen], np.where(chosen, np.inf, to_centres).min(1)
-    return np.where(own < to_voids.min(1, initial=np.inf), np.minimum(own / other, 1), 1)
+    xp, chosen = namespace(to_centres), answers[:, None] == np.arange(to_centres.shape[1])
+    own, other = (xp.where(each, to_centres, np.inf).min(1) for each in (chosen, ~chosen))
+    return xp.where(own < to_voids.min(1, initial=np.inf), (own / other).clip(max=1), 1)
 
 
 def spliced(data: Dataset) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A trained classifier of images."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,12 @@ from flax import traverse_util
 
 from fewshot_jax import mcr
 from fewshot_jax._runtime import storage
+from fewshot_jax._runtime.arrays import namespace, widened
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import confidence
-from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, log_softmax
+from fewshot_jax.evaluation.calibration import log_softmax, rate_or_default
 from fewshot_jax.evaluation.strangers import Neighbourhoods
+from fewshot_jax.inference import exporting
 from fewshot_jax.inference.members import Members
 from fewshot_jax.inference.saved_model import Model
 
@@ -31,7 +34,7 @@ class Classifier(Model):
         if self.head == "hscore":
             posterior = mcr.posterior(features, mcr.LabelModel(**self.head_arrays))
             # A logarithm for what is well above chance, which also takes negative entries.
-            return np.arcsinh(np.float64(posterior) * len(self.class_names))
+            return namespace(posterior).arcsinh(widened(posterior) * len(self.class_names))
         return features @ self.head_arrays["table"].T + self.head_arrays["bias"]
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
@@ -39,12 +42,12 @@ class Classifier(Model):
         if self.sharpness is not None:
             return confidence.probabilities(self.class_scores(features), self.sharpness)
         if self.head == "hscore":
-            return mcr.probabilities(features, mcr.LabelModel(**self.head_arrays))
-        return np.exp(log_softmax(self.class_scores(features)))
+            return mcr.onto_simplex(mcr.posterior(features, mcr.LabelModel(**self.head_arrays)))
+        return namespace(features).exp(log_softmax(self.class_scores(features)))
 
     def known(self, features: np.ndarray, false_accept_rate: float | None = None) -> np.ndarray:
         """For each embedding, whether it is of a trained class. The rate is 0.05 by default."""
-        rate = DEFAULT_FALSE_ACCEPT_RATE if false_accept_rate is None else false_accept_rate
+        rate = rate_or_default(false_accept_rate)
         if self.members:
             return self.members.known(features, rate)
         if self.neighbourhoods is None:
@@ -52,7 +55,7 @@ class Classifier(Model):
                 raise FewshotError(
                     f"{self.name} has format 1, which knows no false-accept rate. Train it again."
                 )
-            second, best = np.sort(self.probabilities(features))[:, -2:].T
+            second, best = namespace(features).sort(self.probabilities(features))[:, -2:].T
             return (best >= self.known_threshold) & (best > second)
         return self.neighbourhoods.known(features, self.class_scores(features).argmax(1), rate)
 
@@ -66,6 +69,19 @@ class Classifier(Model):
         return (names.astype(int) if self.has_numbered_classes else names)[
             self.predict_proba(images).argmax(1)
         ]
+
+    def export_answers(
+        self, path: str | os.PathLike[str], *, false_accept_rate: float | None = None
+    ) -> None:
+        """Write its answers as a `jax.export` file, which runs without this package."""
+
+        def answer(features: Any) -> Any:
+            chances = self.probabilities(features)
+            known = self.known(features, false_accept_rate)
+            return chances, chances.argmax(1), chances.max(1), known
+
+        encoder = exporting.of_images(self)
+        exporting.write(path, exporting.answering(encoder, answer, self.class_names))
 
     def _own_header(self) -> dict[str, Any]:
         return {"sharpness": self.sharpness, "known_threshold": self.known_threshold}

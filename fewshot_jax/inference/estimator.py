@@ -153,9 +153,11 @@ class MCRClassifier(
         return (self._checked_features(X) - self.solution_.mean) @ self.solution_.projection
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """(n, classes) distributions, with columns in the order of `classes_`."""
         features = self._checked_features(X)
         return self.readout_.probabilities(features)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]

@@ -106,6 +106,15 @@ def from_parts(
     return OneShotModel(**header, calibration=calibration and from_header(calibration))
 
 
+def require_images(model: Model | Embedder) -> Model:
+    if isinstance(model, Embedder):
+        raise FewshotError(
+            f"{model.name} comes from `train`. Export its module with jax.export, and a gallery of "
+            "its embeddings from `Gallery.from_embeddings`."
+        )
+    return model
+
+
 def load_encoder(model: Any, precision: str = "fastest") -> OneShotModel | Embedder:
     """What a gallery can use, from a model or its path."""
     model = model if isinstance(model, Model | Embedder) else load_model(model)

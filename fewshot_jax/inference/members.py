@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import jax
 import numpy as np
 
+from fewshot_jax import losses
 from fewshot_jax._runtime.storage import Arrays
 from fewshot_jax.inference.galleries import rule
 from fewshot_jax.inference.galleries.arguments import unit_vectors
@@ -37,5 +39,8 @@ class Members:
         return Rule.fit(*given)
 
     def known(self, features: np.ndarray, false_accept_rate: float) -> np.ndarray:
-        frozen = unit_vectors(features[:, : (width := self.arrays["x"].shape[1])], width)
-        return self._rule.match(frozen, false_accept_rate).known
+        frozen, fitted = features[:, : (width := self.arrays["x"].shape[1])], self._rule
+        if isinstance(frozen, jax.core.Tracer):  # For an export, whose batch cannot be cut up.
+            similarities = fitted.scorer.similarities(losses.normalize(frozen))  # type: ignore[arg-type]
+            return fitted.judge(similarities, false_accept_rate).known
+        return fitted.match(unit_vectors(frozen, width), false_accept_rate).known

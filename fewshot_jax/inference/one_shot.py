@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.evaluation.calibration import Calibration
 from fewshot_jax.inference.saved_model import Model
 from fewshot_jax.models import embedding
@@ -20,7 +21,8 @@ class OneShotModel(Model):
         """Scores (e, n, m) between embeddings (e, n, width) and (e, m, width), for e episodes."""
         if self.head == "cosine":  # The embeddings have unit length already.
             return queries @ support.mT
-        return np.asarray(embedding.compare_episodes(self.head, self.head_arrays, queries, support))
+        scores = embedding.compare_episodes(self.head, self.head_arrays, queries, support)
+        return namespace(queries).asarray(scores)
 
     def scores(self, queries: Any, support: Any) -> np.ndarray:
         """(queries, support) scores between two sets of images; higher is more alike."""

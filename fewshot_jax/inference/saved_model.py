@@ -16,12 +16,12 @@ from fewshot_jax.data import images as image_io
 from fewshot_jax.data.dataset import Images
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.inference import exporting
 from fewshot_jax.models import embedding, networks
 from fewshot_jax.models.pretrained import Reference
 
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
 FILE_NAME = "model.safetensors"
-_EXPORT_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
 
 
 class Read(NamedTuple):
@@ -72,13 +72,10 @@ class Model:
         variables = getattr(self.network, "for_inference", dict)(self.variables)
         return embedding.on_each_device((variables, self.head_arrays.get("whitening")))
 
-    def _embed_batch(self, weights: Any, images: Any) -> jax.Array:
-        spec = self.network, self.views, self.head == "cosine"
-        return embedding.embed_batch(*spec, weights, images)
-
     def _embed(self, read: Any, count: int) -> np.ndarray:
         def embed(device: Any, images: np.ndarray) -> jax.Array:
-            return self._embed_batch(self.weights_on(device), images)
+            spec = self.network, self.views, self.head == "cosine"
+            return embedding.embed_batch(*spec, self.weights_on(device), images)
 
         sizes = embedding.batch_sizes(self.preprocessing.size, self.views)
         return embedding.in_batches(embed, read, count, sizes)
@@ -93,7 +90,7 @@ class Model:
             )
         image_io.require_scale(items, style.white)
         prepared = image_io.each_prepared(items, style)
-        return self._embed(lambda part: np.stack([next(prepared) for _ in items[part]]), len(items))
+        return self._embed(lambda at: np.stack([next(prepared) for _ in numbers[at]]), len(items))
 
     def embed_readable(self, images: Any) -> Read:
         """`embed` that goes on past images which it cannot use."""
@@ -123,19 +120,8 @@ class Model:
         return image_io.prepare(images, self.preprocessing)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write `embed_prepared`, for any batch size, as a `jax.export` file with its weights."""
-        if (suffix := Path(path).suffix).lower() not in _EXPORT_SUFFIXES:
-            raise FewshotError(
-                f"An export is a jax.export file, not {suffix}: name it {Path(path).stem}.jax."
-            )
-        size, channels = self.preprocessing.size, self.preprocessing.channels
-        shape = (*jax.export.symbolic_shape("n"), size, size, channels)
-        weights = self.variables, self.head_arrays.get("whitening")
-        exporter = jax.export.export(
-            jax.jit(partial(self._embed_batch, weights)), platforms=("cpu", "cuda", "tpu")
-        )
-        exported = exporter(jax.ShapeDtypeStruct(shape, np.uint8))
-        storage.write_atomically(Path(path), bytes(exported.serialize()))
+        """Write the encoder with its weights as a `jax.export` file, for any batch size."""
+        exporting.write(path, exporting.of_images(self))
 
     def _arrays(self) -> dict[str, np.ndarray]:
         tree = traverse_util.flatten_dict({**self.variables, "head": self.head_arrays}, sep="/")
@@ -159,4 +145,5 @@ class Model:
         return header | self._own_header(), self._arrays()
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the one file that `load_model` opens."""
         storage.save(Path(path), "model", *self.to_parts())

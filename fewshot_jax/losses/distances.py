@@ -107,4 +107,8 @@ def pairwise_l1(
         difference = row - right
         return jnp.sum(difference * jnp.sign(difference) * scale, 1)
 
-    return jax.lax.map(distances, left, batch_size=max(1, _L1_BLOCK_ELEMENTS // right.size))
+    block = max(1, _L1_BLOCK_ELEMENTS // right.size)
+    # An export's number of rows is a symbol, which cannot be cut into blocks.
+    return jax.lax.map(
+        distances, left, batch_size=block if isinstance(left.shape[0], int) else None
+    )

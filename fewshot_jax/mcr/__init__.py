@@ -13,6 +13,17 @@ from fewshot_jax.mcr.readout import onto_simplex
 from fewshot_jax.mcr.ridge import Choice, Shrinkage, choose
 from fewshot_jax.mcr.rows import Labelled, checked
 
+__all__ = [
+    "LabelModel",
+    "MaximalCorrelations",
+    "best_g",
+    "maximal_correlations",
+    "posterior",
+    "probabilities",
+    "transferability",
+    "within_class_whitening",
+]
+
 
 class LabelModel(NamedTuple):
     """All that prediction needs besides f. Classes are in the order of `np.unique(labels)`."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.mcr.canonical import Spectrum
 from fewshot_jax.mcr.rows import Labelled, Rows
 
@@ -18,9 +19,9 @@ _ITERATIONS = 100
 
 def onto_simplex(scores: np.ndarray) -> np.ndarray:
     # Optax's projection would compile for every new number of rows, and in float32.
-    excess = np.cumsum(np.sort(scores)[:, ::-1], 1) - 1
-    level = np.max(excess / np.arange(1, scores.shape[1] + 1), 1, keepdims=True)
-    return np.maximum(scores - level, 0)
+    excess = namespace(scores).sort(scores)[:, ::-1].cumsum(1) - 1
+    level = (excess / np.arange(1, scores.shape[1] + 1)).max(1, keepdims=True)
+    return (scores - level).clip(0)
 
 
 class Readout(NamedTuple):

@@ -33,7 +33,7 @@ _WHITENING_IMAGES = 20_000
 _QUICK_IMAGES, _QUICK_TRIALS = 1400, 2000
 
 
-def _encoder(recipe: SiameseRecipe, train: Dataset, trained: Trained) -> OneShotModel:
+def encoder(recipe: SiameseRecipe, train: Dataset, trained: Trained) -> OneShotModel:
     """The weights as a model with one view, before whitening and calibration."""
     return OneShotModel(
         network=Encoder(recipe.architecture),
@@ -43,6 +43,15 @@ def _encoder(recipe: SiameseRecipe, train: Dataset, trained: Trained) -> OneShot
         head=recipe.head,
         head_arrays={} if recipe.head == "cosine" else trained.loss_variables["params"],
     )
+
+
+def whitened(model: OneShotModel, train: Dataset, strength: float) -> OneShotModel:
+    if not strength:
+        return model
+    sample = splits.at_most(train, _WHITENING_IMAGES)
+    features = model.embed_prepared(sample.images)
+    whitening = mcr.within_class_whitening(features, sample.labels, strength)
+    return replace(model, head_arrays={"whitening": whitening.astype(np.float32)})
 
 
 def _split(recipe: SiameseRecipe, source: Source, stream: bool) -> splits.Split:
@@ -84,17 +93,12 @@ def train_siamese(
         return embedded[model.fingerprint]
 
     def validate(trained: Trained) -> dict[str, float]:
-        model = _encoder(recipe, train, trained)
+        model = encoder(recipe, train, trained)
         outcomes = _evaluate(model, model.embed_prepared(few.images), few, _QUICK_TRIALS)
         return {f"validation_{name}": each.accuracy for name, each in outcomes.items()}
 
     def build(trained: Trained, training: dict[str, Any]) -> OneShotModel:
-        model = _encoder(recipe, train, trained)
-        if recipe.whiten:
-            sample = splits.at_most(train, _WHITENING_IMAGES)
-            features = model.embed_prepared(sample.images)
-            whitening = mcr.within_class_whitening(features, sample.labels, recipe.whiten)
-            model = replace(model, head_arrays={"whitening": whitening.astype(np.float32)})
+        model = whitened(encoder(recipe, train, trained), train, recipe.whiten)
         model = replace(model, views=recipe.views, training=training)
         if recipe.unlabelled:  # Two views of one image are far more alike than classmates are.
             return model

@@ -39,11 +39,7 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         if self.folder is None or not (path := self.folder / "metrics.jsonl").exists():
             return list(self._unsaved)
-        try:
-            # A kill can leave a last line without its end.
-            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
-        except ValueError as error:
-            raise FewshotError(f"{path} is damaged ({error}). Delete it to go on.") from error
+        return storage.json_lines(path)
 
     def rewind(self, stage: str, step: int) -> None:
         """Forget what `stage` logged after `step`, since those steps will be taken again."""
@@ -100,7 +96,8 @@ def _summary_writer() -> Any:
 
 def default_folder(name: str, resume: bool) -> Path:
     """runs/NAME-1, -2, …: a new one, or the latest to resume."""
-    earlier = (path.parent.name for path in _RUNS.glob(f"{name}-*/config.json"))
+    found = (_RUNS.glob(f"{name}-*/{inside}") for inside in ("config.json", "seed-*"))
+    earlier = (path.parent.name for path in itertools.chain(*found))
     suffixes = (folder.removeprefix(f"{name}-") for folder in earlier)
     last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     for number in itertools.count(max(last, 1) if resume else last + 1):

@@ -1,4 +1,5 @@
 import os
+import re
 import tomllib
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import nbclient
 import nbformat
 import pytest
 
-from fewshot_jax import cli
+from fewshot_jax import Gallery, cli
 from tests.support import ROOT, finish, read_json, start
 
 
@@ -39,6 +40,9 @@ def test_version(fewshot):
         ("train-siamese --dataset digits --recipe koch --layerwise conv9 0.1 0.9 0", "conv9"),
         ("eval-oneshot --model nowhere", "no model file"),
         ("eval-oneshot --dataset digits --ways 11", "10 classes, 1 short"),
+        ("train-mcr --seeds 1 1", "different numbers"),
+        ("train-mcr --dataset digits --seeds 0 -1", "--seed must be"),
+        ("compare nowhere", "no run's folder"),
         ("enroll nowhere --out g", "not a folder"),
         ("predict nowhere image.png", "no gallery file"),
     ],
@@ -50,11 +54,26 @@ def test_mistakes_get_a_message_and_leave_nothing(fewshot, arguments, cause):
 
 
 def test_the_demo_needs_no_download():
+    Path("demo/photos").mkdir(parents=True)
     done = finish(start("demo --out demo"))
     assert done.status == 0, done.err
     assert read_json("demo/train-mcr/results.json")["models"]["hscore"]["accuracy"]["mean"] > 0.97
     trials = read_json("demo/eval-oneshot/results.json")["splits"]["all"]["unstructured"]
     assert trials["trials"] >= 10_000 and trials["mean"] > 0.5
+    assert not any(Path("demo/photos").iterdir())  # A user's own folder is left alone.
+    queries = sorted(Path("demo/new/drawings").iterdir())
+    answers = Gallery().add_folder("demo/examples").predict(queries)
+    assert [answer.label if answer.known else "?" for answer in answers] == [
+        query.stem if Path("demo/examples", query.stem).exists() else "?" for query in queries
+    ]
+
+
+@pytest.mark.parametrize("command", ["train-mcr", "train-siamese", "train-siamese --recipe adapt"])
+def test_short_help_names_real_flags_and_the_way_to_the_rest(fewshot, command):
+    short, whole = (fewshot(command, flag).out for flag in ("--help", "--help-all"))
+    some, every = (set(re.findall(r"--[a-z-]+", text)) for text in (short, whole))
+    assert len(short.splitlines()) < 30 and 9 < len(some) < 16
+    assert some - every <= {"--help-all"} < some and "--checkpoint-every" in every - some
 
 
 @pytest.mark.parametrize(

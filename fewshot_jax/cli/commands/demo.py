@@ -1,18 +1,32 @@
 """`fewshot demo`"""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewshot_jax._runtime import terminal
 from fewshot_jax.cli.commands import eval_oneshot, train_mcr
 from fewshot_jax.cli.parsing import parse
 
 
 @dataclass(frozen=True)
 class Demo:
-    """Train MCR on scikit-learn's digits, then run one-shot trials on them."""
+    """Train MCR and run one-shot trials on scikit-learn's digits, and leave images to try."""
 
     out: Path | None = None
-    """A folder for the two runs; by default they go under runs/."""
+    """A folder for it all; by default the images go here, and the two runs under runs/."""
+
+
+def _leave_images(top: Path) -> None:
+    from fewshot_jax.data import samples
+
+    for files in (samples.examples, samples.photos, samples.new):
+        if os.path.lexists(folder := top / files.__name__):
+            terminal.note(f"{folder} exists, and is left as it is.")
+            continue
+        for name, image in files():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            image.save(folder / name)
 
 
 def run(arguments: list[str]) -> None:
@@ -20,3 +34,8 @@ def run(arguments: list[str]) -> None:
     for name, command in (("train-mcr", train_mcr), ("eval-oneshot", eval_oneshot)):
         folder = ["--out", str(out / name)] if out else []
         command.run(["--dataset", "digits", *folder])
+    _leave_images(top := out or Path())
+    terminal.note(
+        f"Next: fewshot enroll {top / 'examples'} --out signs.gallery; then "
+        f"fewshot predict signs.gallery {top / 'new/drawings'}"
+    )

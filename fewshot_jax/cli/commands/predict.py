@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Positional, arg
 
 from fewshot_jax._runtime import terminal
 from fewshot_jax._runtime.settings import Settings, bounded
+from fewshot_jax.cli import galleries
 from fewshot_jax.cli.parsing import parse
 from fewshot_jax.errors import FewshotError
-
-if TYPE_CHECKING:
-    from fewshot_jax.inference.classifier import Classifier
-    from fewshot_jax.inference.galleries.gallery import Gallery
 
 _CHUNK = 512
 _SHEET_TITLE = "Predictions from"
@@ -51,25 +48,6 @@ class Predict:
     answers: Answers
 
 
-def _open(path: Path, options: Answers) -> "Gallery | Classifier":
-    from fewshot_jax._runtime import storage
-    from fewshot_jax.inference.classifier import Classifier
-    from fewshot_jax.inference.galleries.gallery import Gallery
-    from fewshot_jax.inference.loading import for_galleries, load_model
-
-    if not path.is_dir() and storage.metadata(path).get("kind") != "model":
-        return Gallery.load(path, options.model, precision=options.precision)
-    model = load_model(path)
-    if not isinstance(model, Classifier):
-        raise FewshotError(
-            f"{path} is a one-shot encoder, and has no classes. Give it some first: "
-            f"fewshot enroll FOLDER --model {path} --out GALLERY"
-        )
-    if options.model:
-        raise FewshotError(f"--model is for galleries; {path} is a classifier.")
-    return for_galleries(model, options.precision)
-
-
 def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
     from fewshot_jax.data.images.folders import image_files
@@ -81,7 +59,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
 
     if options.sheet:
         require_free(options.sheet, _SHEET_TITLE)
-    known = _open(source, options)
+    known = galleries.open_for_answers(source, options.model, options.precision)
     if isinstance(known, Gallery):
         rate = options.false_accept_rate or DEFAULT_FALSE_ACCEPT_RATE
         if known.images is None:

@@ -21,18 +21,11 @@ class TrainMCR(Training):
 
 @dataclass(frozen=True, kw_only=True)
 class OnBackbone(TrainMCR):
-    """Train on a pretrained backbone. `--recipe fast --help` shows training from scratch."""
+    """Train on a pretrained backbone. `--recipe fast --help-all` shows training from scratch."""
 
     training: BackboneClassifier  # type: ignore[assignment]
 
 
 def run(arguments: list[str]) -> None:
     families = (TrainMCR, recipes.MCR), (OnBackbone, recipes.BACKBONE_MCR)
-    job = runs.training("train-mcr", "mnist", arguments, *families)
-    if isinstance(job[0], BackboneClassifier):
-        from fewshot_jax.recipes.train_on_backbone import classifiers
-
-        return runs.show(classifiers(*job), tables.classifier_tables)
-    from fewshot_jax.recipes.train_mcr import train_mcr
-
-    runs.show(train_mcr(*job), tables.classifier_tables)
+    runs.training("train-mcr", "mnist", arguments, families, tables.classifier_tables)

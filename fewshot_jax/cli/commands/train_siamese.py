@@ -15,25 +15,17 @@ class TrainSiamese(Training):
     """Train a one-shot encoder."""
 
     recipe: Literal["fast", "best", "koch", "unlabelled", "adapt"]
-    """Sets the default of every other flag. By default: adapt for photographs, on a backbone;
-    unlabelled for other images without labels; or else fast."""
+    """Sets the default of every other flag. The data may choose adapt, or unlabelled."""
     training: SiameseRecipe
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnBackbone(TrainSiamese):
-    """Train on a pretrained backbone. `--recipe fast --help` shows training from scratch."""
+    """Train on a pretrained backbone. `--recipe fast --help-all` shows training from scratch."""
 
     training: BackboneEncoder  # type: ignore[assignment]
 
 
 def run(arguments: list[str]) -> None:
     families = (TrainSiamese, recipes.SIAMESE), (OnBackbone, recipes.BACKBONE_SIAMESE)
-    job = runs.training("train-siamese", "omniglot", arguments, *families)
-    if isinstance(job[0], BackboneEncoder):
-        from fewshot_jax.recipes.train_on_backbone import encoder
-
-        return runs.show(encoder(*job), tables.oneshot_tables)
-    from fewshot_jax.recipes.train_siamese import train_siamese
-
-    runs.show(train_siamese(*job), tables.oneshot_tables)
+    runs.training("train-siamese", "omniglot", arguments, families, tables.oneshot_tables)

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from fewshot_jax.data.images import ink
 
-_CENTRE = 0.875  # of the short side, as in the backbone's own evaluation
+CENTRE = 0.875  # of the short side, as in the backbone's own evaluation
 # Each is a share of the short side, its place across and down, and a turn.
 _VIEWS = (
     (0.7, 0, 0, None),
@@ -39,7 +39,7 @@ def _backdrop(image: Image.Image) -> object:
 def centred(image: Image.Image, size: int) -> np.ndarray:
     """The middle square; or all of an image that stands on a plain backdrop."""
     if (colour := _backdrop(image)) is None:
-        return np.asarray(_crop(image, size, _CENTRE, 0.5, 0.5))
+        return np.asarray(_crop(image, size, CENTRE, 0.5, 0.5))
     if max(image.size) > size * min(image.size):  # Or its short side would round to nothing.
         image = image.resize((size, size))
     return np.asarray(ImageOps.pad(image, (size, size), color=colour).convert("RGB"))  # type: ignore[arg-type]

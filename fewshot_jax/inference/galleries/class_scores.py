@@ -6,11 +6,13 @@ typical classmates would explain, so that a class gains nothing by its size alon
 example, the score is the similarity itself.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.inference.galleries.metric import Metric
 
 _RIDGE = 0.5
@@ -62,7 +64,7 @@ class Solved(NamedTuple):
 
 def _score(explained: np.ndarray, size: np.ndarray, typical: np.ndarray) -> np.ndarray:
     scale = ((1 + _RIDGE + (size - 1) * typical) / size).astype(np.float32)
-    return 1 + np.log(np.maximum(explained * scale, 1e-30)) / 2
+    return 1 + namespace(explained).log((explained * scale).clip(1e-30)) / 2
 
 
 def chunks(count: int, width: int) -> Iterator[slice]:
@@ -99,31 +101,33 @@ def class_scores(
     Where the queries are the examples `own_rows`, each is left out of its class, which scores −∞
     if that empties it.
     """
-    scores, offset = np.empty((len(similarities), len(layout.sizes)), np.float32), 0
+    xp, blocks, offset = namespace(similarities), [], 0
     own_rows = np.arange(0) if own_rows is None else own_rows
     own_parts = layout.parts[own_rows]
     for size, (numbers, rows) in layout.by_size.items():
         inverse = solved.inverses[offset : (offset := offset + rows.size * size)]
         inverse = inverse.reshape(-1, size, size)
         asking = np.flatnonzero(layout.sizes[own_parts] == size)
-        if size == 1:
-            scores[:, numbers] = similarities[:, rows[:, 0]]
-            scores[asking, own_parts[asking]] = -np.inf
-            continue
-        kernel = np.exp(similarities.T[rows] - 1)
-        weights = inverse @ kernel
-        explained = np.einsum("psq,psq->qp", weights, kernel)
-        scores[:, numbers] = _score(explained, np.array(size), solved.typical)
         part = np.searchsorted(numbers, own_parts[asking])
-        place = (rows[part] == own_rows[asking, None]).argmax(1)
-        without = (
-            explained[asking, part]
-            - weights[part, place, asking] ** 2 / inverse[part, place, place]
-        )
-        scores[asking, own_parts[asking]] = _score(without, np.array(size - 1), solved.typical)
-    if len(layout.sizes) == len(layout.counts):
-        return scores
-    return np.maximum.reduceat(scores, layout.first_parts, axis=1)
+        if size == 1:
+            blocks.append(similarities[:, rows[:, 0]])
+            if len(asking):
+                blocks[-1][asking, part] = -np.inf
+            continue
+        kernel = xp.exp(similarities.T[rows] - 1)
+        weights = inverse @ kernel
+        explained = xp.einsum("psq,psq->qp", weights, kernel)
+        blocks.append(_score(explained, np.array(size), solved.typical))
+        if len(asking):
+            place = (rows[part] == own_rows[asking, None]).argmax(1)
+            own = weights[part, place, asking] ** 2 / inverse[part, place, place]
+            without = explained[asking, part] - own
+            blocks[-1][asking, part] = _score(without, np.array(size - 1), solved.typical)
+    scores = xp.concatenate(blocks, 1)
+    columns = np.argsort(np.concatenate([parts.numbers for parts in layout.by_size.values()]))
+    pieces = np.diff(layout.first_parts, append=len(columns))
+    nth = (columns[layout.first_parts + np.minimum(n, pieces - 1)] for n in range(pieces.max()))
+    return functools.reduce(xp.maximum, (xp.take(scores, each, axis=1) for each in nth))
 
 
 def tightness(layout: Layout, solved: Solved) -> np.ndarray:
@@ -137,11 +141,9 @@ def tightness(layout: Layout, solved: Solved) -> np.ndarray:
 
 def best_classes(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's `count` best columns and their scores, best first; −∞ where there are too few."""
-    kept = min(count, scores.shape[1])
-    best = np.sort(np.argpartition(-scores, kept - 1, axis=1)[:, :kept])
-    best = np.take_along_axis(
-        best, np.argsort(-np.take_along_axis(scores, best, 1), kind="stable"), 1
-    )
-    padding = ((0, 0), (0, count - kept))
-    values = np.pad(np.take_along_axis(scores, best, 1), padding, constant_values=-np.inf)
-    return np.pad(best, padding), values
+    xp, kept = namespace(scores), min(count, scores.shape[1])
+    best = xp.sort(xp.argpartition(-scores, kept - 1, axis=1)[:, :kept])
+    order = xp.argsort(-xp.take_along_axis(scores, best, 1), stable=True)
+    best, padding = xp.take_along_axis(best, order, 1), ((0, 0), (0, count - kept))
+    values = xp.pad(xp.take_along_axis(scores, best, 1), padding, constant_values=-np.inf)
+    return xp.pad(best, padding), values

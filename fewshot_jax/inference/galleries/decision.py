@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.inference.galleries.probes import Probes, joined
 
 GRID = (np.arange(200) + 0.5) / 200
@@ -39,8 +40,9 @@ class Statistic(NamedTuple):
     usual_second: np.ndarray  # NaN where there are too few classes to use the runner-up
 
     def __call__(self, best: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        tightness = namespace(best).take(self.tightness, best)
         crowding = 0 if np.isnan(self.usual_second) else scores[:, 1] - self.usual_second
-        return scores[:, 0] - _TIGHTNESS * self.tightness[best] - _RUNNER_UP * crowding
+        return scores[:, 0] - _TIGHTNESS * tightness - _RUNNER_UP * crowding
 
 
 class Decision(NamedTuple):
@@ -69,15 +71,15 @@ class Decision(NamedTuple):
         self, fit: np.ndarray, scores: np.ndarray, false_accept_rate: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Whether each query is known, and its confidence in each class, given best first."""
-        shares = np.exp(self.sharpness * (scores - scores[:, :1]))
+        shares = namespace(scores).exp(self.sharpness * (scores - scores[:, :1]))
         shares /= shares.sum(1, keepdims=True)
         passes = fit > np.interp(np.log(false_accept_rate), np.log(_RATES), self.thresholds)
         tied = shares[:, 0] - shares[:, 1] < 1e-3
-        return passes & ~tied, _sigmoid(np.polyval(self.enrolled, fit))[:, None] * shares
+        return passes & ~tied, _sigmoid(self.enrolled[0] * fit + self.enrolled[1])[:, None] * shares
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(np.clip(x, -12, 12) / 2)) / 2
+    return (1 + namespace(x).tanh(x.clip(-12, 12) / 2)) / 2
 
 
 def _log_odds(

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from fewshot_jax._runtime import storage, terminal
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.data import images as image_io
 from fewshot_jax.data.images import folders
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
+from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, rate_or_default
 from fewshot_jax.inference.answers import Prediction, without_photographs
 from fewshot_jax.inference.galleries import choosing, gallery_file, reading
 from fewshot_jax.inference.galleries.arguments import checked_label, checked_labels, unit_vectors
@@ -130,6 +131,7 @@ class Gallery:
 
     @property
     def embeddings(self) -> np.ndarray:
+        """(examples, width), in the order of `labels`."""
         return self._examples["embeddings"]
 
     @property
@@ -294,11 +296,9 @@ class Gallery:
             warnings.warn(doubt, stacklevel=3)
         count = 1 + max(runners_up, 0)
         found = self._rule.match(embeddings, false_accept_rate, max(count, 2))
-        passes = found.known
-        if "images" in self._examples:  # However strict the threshold, an example is no stranger.
-            gaps = np.abs(embeddings - self.embeddings[found.nearest[:, 0]]).max(1, initial=0)
-            clear = found.confidences[:, 1:2].sum(1) < 0.99 * found.confidences[:, 0]
-            passes = passes | ((gaps < _ROUNDING) & clear)
+        passes = found.known | self._are_examples(
+            embeddings, found.nearest[:, 0], found.confidences
+        )
         answers = []
         for nearest, confidences, known in zip(
             found.nearest[:, :count].tolist(),
@@ -309,6 +309,36 @@ class Gallery:
             best, *others = zip((self.labels[row] for row in nearest), confidences, strict=True)
             answers.append(Prediction(*best, known, others, nearest))
         return answers
+
+    def _are_examples(self, embeddings: Any, nearest: Any, confidences: Any) -> Any:
+        """However strict the threshold, an enrolled image is no stranger."""
+        if "images" not in self._examples:
+            return False
+        examples = namespace(nearest).take(self.embeddings, nearest, axis=0)
+        gaps = abs(embeddings - examples).max(1, initial=0)
+        return (gaps < _ROUNDING) & (confidences[:, 1:2].sum(1) < 0.99 * confidences[:, 0])
+
+    def export_answers(self, path: PathLike, *, false_accept_rate: float | None = None) -> None:
+        """Write `predict` as a `jax.export` file, which runs without this package."""
+        from fewshot_jax.inference import exporting
+        from fewshot_jax.inference.loading import require_images
+
+        self._settle()
+        rule, rate = self._rule, rate_or_default(false_accept_rate)
+        if rule.decision.doubt:
+            warnings.warn(rule.decision.doubt, stacklevel=2)
+
+        def answer(embeddings: Any) -> Any:
+            similarities = rule.scorer.similarities(embeddings)
+            scores, best, known, confidences, _ = rule.judge(similarities, rate)
+            own = best[:, :1] == rule.scorer.layout.classes
+            nearest = namespace(own).where(own, similarities, -np.inf).argmax(1)
+            known |= self._are_examples(embeddings, nearest, confidences)
+            return scores, best[:, 0], confidences[:, 0], known
+
+        vectors = exporting.of_vectors(self._examples.width)
+        encoder = exporting.of_images(require_images(self.model)) if self.model else vectors
+        exporting.write(path, exporting.answering(encoder, answer, list(self.classes)))
 
     def audit(self) -> "Audit":
         """How well the examples recognise one another, and which of them look wrong."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.inference.galleries.views import Views
 
 _MAX_ROWS, _RUN, _MAX_DIRECTIONS = 5000, 16, 192
@@ -41,7 +42,7 @@ class Whitened(NamedTuple):
         """(..., m, n) between queries (..., m, width) and `x` (..., n, width) of such lengths."""
         centred = queries.reshape(-1, len(self.centre)) - self.centre
         mapped = centred - centred @ self.directions @ self.directions.T
-        mapped /= np.sqrt(np.maximum(np.vecdot(mapped, centred), 1e-12))[:, None]
+        mapped /= namespace(queries).vecdot(mapped, centred).clip(1e-12)[:, None] ** 0.5
         mapped = mapped.reshape(queries.shape)
         found = mapped @ x.mT
         found -= (mapped @ self.centre)[..., None]
@@ -58,8 +59,8 @@ class Learned(NamedTuple):
         return np.ones(len(x), np.float32)
 
     def similarities(self, queries: np.ndarray, x: np.ndarray, _: np.ndarray) -> np.ndarray:
-        found = self.compare(*(each.reshape(-1, *each.shape[-2:]) for each in (queries, x)))
-        return np.minimum(found, 1).reshape(*queries.shape[:-1], -1)
+        found = self.compare(*(each[None] if each.ndim == 2 else each for each in (queries, x)))
+        return found.clip(max=1).reshape(*queries.shape[:-1], x.shape[-2])
 
 
 Metric = Whitened | Learned

@@ -67,6 +67,14 @@ class Matches(NamedTuple):
     fit: np.ndarray  # (n,) what `known` is a threshold on
 
 
+class Verdict(NamedTuple):
+    scores: np.ndarray  # (n, classes)
+    best: np.ndarray  # (n, some) the best classes, in order
+    known: np.ndarray  # (n,)
+    confidences: np.ndarray  # (n, some)
+    fit: np.ndarray  # (n,)
+
+
 class Rule(NamedTuple):
     scorer: Scorer
     statistic: Statistic
@@ -105,13 +113,16 @@ class Rule(NamedTuple):
         parts = (self._match(queries[chunk], false_accept_rate, count) for chunk in chunks)
         return Matches(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _match(self, queries: np.ndarray, false_accept_rate: float, count: int) -> Matches:
-        _, _, layout, solved = self.scorer
-        similarities = self.scorer.similarities(queries)
-        every = class_scores.class_scores(similarities, layout, solved)
+    def judge(self, similarities: np.ndarray, false_accept_rate: float, count: int = 1) -> Verdict:
+        """From queries' similarities to the examples. JAX can trace it."""
+        every = class_scores.class_scores(similarities, self.scorer.layout, self.scorer.solved)
         best, scores = class_scores.best_classes(every, max(count, 1 + probes.RIVALS))
         fit = self.statistic(best[:, 0], scores)
-        known, confidences = self.decision(fit, scores, false_accept_rate)
+        return Verdict(every, best, *self.decision(fit, scores, false_accept_rate), fit)
+
+    def _match(self, queries: np.ndarray, false_accept_rate: float, count: int) -> Matches:
+        layout, similarities = self.scorer.layout, self.scorer.similarities(queries)
+        _, best, known, confidences, fit = self.judge(similarities, false_accept_rate, count)
         best = best[:, :count]
         places = np.minimum(
             np.arange(layout.counts[best].max(initial=1)), layout.counts[best, None] - 1

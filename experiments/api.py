@@ -1,0 +1,61 @@
+"""The tables of docs/api.md: every public name, from its signature and its docstring."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import fewshot_jax
+from experiments.lab import Lab, Outputs
+from fewshot_jax import losses, mcr, models, optim
+from fewshot_jax.inference.classifier import Classifier
+from fewshot_jax.inference.one_shot import OneShotModel
+from fewshot_jax.reporting.tables import Table
+from fewshot_jax.training.api import Trained
+
+_MODEL = "embed", "prepare", "save", "export"
+_RETURNED = {
+    OneShotModel: (*_MODEL, "scores"),
+    Classifier: (*_MODEL, "predict", "predict_proba", "known", "export_answers"),
+    Trained: ("embed", "save"),
+}
+
+
+def _arguments(thing: Any) -> str:
+    """Names alone, with `…` for the optional ones."""
+    if not callable(thing) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+        return ""
+    given = inspect.signature(thing).parameters.values()
+    given = [each for each in given if each.name not in ("self", "parent", "name")]  # type: ignore[assignment]
+    needed = [each.name for each in given if each.default is each.empty]
+    return f"({', '.join(needed + ['…'] * (len(needed) < len(given)))})"
+
+
+def _row(name: str, thing: Any, called: bool = True) -> list[str]:
+    if not (text := inspect.getdoc(thing)):
+        raise ValueError(f"{name} is public, and has no docstring")
+    summary = " ".join(text.partition("\n\n")[0].split()).replace("|", r"\|")
+    return [f"`{name}{_arguments(thing) * called}`", summary]
+
+
+def _with_methods(name: str, thing: Any) -> Iterator[list[str]]:
+    yield _row(name, thing)
+    if thing.__module__.startswith("fewshot_jax.inference") and inspect.isclass(thing):
+        for own, member in vars(thing).items():
+            kinds = property | classmethod | functools.cached_property
+            ours = inspect.isfunction(member) or isinstance(member, kinds)
+            if ours and not own.startswith("_"):
+                yield _row(f"{name}.{own}", getattr(thing, own))
+
+
+def build(lab: Lab) -> Outputs:
+    top = ((name, getattr(fewshot_jax, name)) for name in fewshot_jax.__all__)
+    rows = {"top": [r for n, x in top if not inspect.ismodule(x) for r in _with_methods(n, x)]}
+    for module in (losses, mcr, optim, models):
+        short = module.__name__.rpartition(".")[2]
+        rows[short] = [_row(name, getattr(module, name)) for name in module.__all__]
+    rows["returned"] = []
+    for kind, methods in _RETURNED.items():
+        rows["returned"].append(_row(kind.__name__, kind, called=False))
+        rows["returned"] += [_row(f".{name}", getattr(kind, name)) for name in methods]
+    return {f"api-{name}": Table("", ["name", "is"], each) for name, each in rows.items()}
