@@ -28,7 +28,7 @@ $(PEERS)/.ready: experiments/bench/requirements.txt
 
 install: $(DEV) ## Build the whole environment; other targets build what they need
 
-demo: $(READY) ## Do both jobs on small bundled data, with no download
+demo: $(READY) ## Do both jobs on bundled digits, and leave images to try; no download
 	@$(BIN)/fewshot $@ $(ARGS)
 
 train-mcr: $(READY) ## Train the H-score model and the log-loss baseline on MNIST

@@ -14,6 +14,7 @@ from fewshot_jax.errors import FewshotError
 
 EXPERIMENTS = (
     "mcr.mnist",
+    "mcr.deeper",
     "mcr.fashion",
     "mcr.classes",
     "mcr.paper",
@@ -26,12 +27,15 @@ EXPERIMENTS = (
     "pairs.regression",
     "pairs.unlabelled",
     "oneshot.omniglot",
+    "oneshot.distilled",
     "oneshot.losses",
     "oneshot.shipped",
     "oneshot.galleries",
     "photos.galleries",
     "photos.training",
     "headline",
+    "signs",
+    "api",
     "oneshot.baselines",
     "koch.start",
     "koch.replication",

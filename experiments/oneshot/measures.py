@@ -27,7 +27,10 @@ def official(model: OneShotModel) -> dict[str, float]:
 
 
 def on_test_alphabets(folder: Path) -> dict[str, Any]:
-    model = load_model(folder)
+    return of_model(load_model(folder))
+
+
+def of_model(model: OneShotModel) -> dict[str, Any]:
     eval20 = open_source("omniglot").load("evaluation", model.preprocessing)
     in_runs, embeddings = (
         splits.omniglot_splits(eval20)["eval10"],
@@ -41,6 +44,7 @@ def on_test_alphabets(folder: Path) -> dict[str, Any]:
     for name, cell in cells.items():
         outcomes = by_protocol(model.compare, *cell, _TRIALS)
         found |= {name.format(protocol): each.summary for protocol, each in outcomes.items()}
+    assert model.calibration
     given = (model.compare, embeddings10, eval10, model.calibration)
     return found | {
         "verification": open_set.verification(*given, "within-alphabet", _TRIALS, 0)["accuracy"]

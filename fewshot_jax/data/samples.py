@@ -22,7 +22,7 @@ ENROLLED: dict[str, list[list[float]]] = {
     "star": [_round(np.full(6, 4.5), 0.8 * np.pi * np.arange(6))],
     "umbrella": [[1, 5, 2, 2.5, 5, 1, 8, 2.5, 9, 5, 1, 5], [5, 5, 5, 9, 4, 9.5, 3, 8.5]],
 }
-STRANGERS = {
+STRANGERS: dict[str, list[list[float]]] = {
     "spiral": [_round(0.7 * _TURNS, 2.2 * _TURNS)],
     "zigzag": [[1, 8, 3, 2, 5, 8, 7, 2, 9, 8]],
 }

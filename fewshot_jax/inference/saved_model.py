@@ -90,7 +90,11 @@ class Model:
             )
         image_io.require_scale(items, style.white)
         prepared = image_io.each_prepared(items, style)
-        return self._embed(lambda at: np.stack([next(prepared) for _ in numbers[at]]), len(items))
+
+        def read(part: slice) -> np.ndarray:
+            return np.stack([next(prepared) for _ in numbers[part]])
+
+        return self._embed(read, len(items))
 
     def embed_readable(self, images: Any) -> Read:
         """`embed` that goes on past images which it cannot use."""

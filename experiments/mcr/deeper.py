@@ -1,0 +1,59 @@
+"""Whether a deeper, residual network beats `best` on held-out digits."""
+
+from functools import partial
+
+import numpy as np
+
+from experiments import dependence
+from experiments.lab import Lab, Outputs, Record, accuracy
+from experiments.residual import Residual
+from fewshot_jax import MCRClassifier, train
+from fewshot_jax.data import splits
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.data.sources import open_source
+from fewshot_jax.evaluation.trials import proportion
+from fewshot_jax.recipes import MCR
+from fewshot_jax.recipes.settings import MCRRecipe
+from fewshot_jax.recipes.tasks import classifier_task
+from fewshot_jax.reporting.tables import Table
+
+_BEST = MCR["best"].updated(loss="hscore", holdout=10_000)
+# By name: the title, the recipe, and what replaces its network.
+_ROWS = {
+    "best": ("`best`", _BEST, None),
+    "residual": (
+        "residual, 10 convolutions",
+        _BEST.updated(size=32, epochs=20),
+        Residual((48, 96, 128), (1, 1, 1), 16),
+    ),
+}
+
+
+def _measure(recipe: MCRRecipe, network: Residual | None) -> Record:
+    source = open_source("mnist")
+    split = splits.by_image(source, recipe.preprocessing, recipe.holdout, False)
+    task = classifier_task(recipe, "hscore", split.train)
+    trained = train(**task._replace(module=network or task.module)._asdict())
+
+    def features(data: Dataset) -> np.ndarray:
+        return trained.embed(np.asarray(data.images) / np.float32(255))
+
+    some = splits.at_most(split.train, 5000)
+    head = MCRClassifier(shrinkage=1e-3).fit(features(some), some.labels)
+    sets = {"held": split.held_out, "test": source.load("test", recipe.preprocessing)}
+    return {
+        name: proportion(head.predict(features(data)) == data.labels)._asdict()
+        for name, data in sets.items()
+    }
+
+
+def build(lab: Lab) -> Outputs:
+    rows = []
+    for name, (title, recipe, network) in _ROWS.items():
+        recipe = recipe.updated(steps=4) if lab.smoke else recipe
+        settings, code = [recipe.flat(), str(network)], partial(dependence.behaviour, _BEST)
+        measure = partial(_measure, recipe, network)
+        if found := lab.stored(f"deeper-{name}", settings, measure, code):
+            cells = (accuracy([found], key, digits=2) for key in ("held", "test"))
+            rows.append([title, *cells, f"{recipe.epochs:g}"])
+    return {"deeper": Table("", ["network", "held-out accuracy, %", "test, %", "epochs"], rows)}
