@@ -23,7 +23,7 @@ _ROWS = {
     "best": ("`best`", _BEST, None),
     "residual": (
         "residual, 10 convolutions",
-        _BEST.updated(size=32, epochs=20),
+        _BEST.updated(size=32),
         Residual((48, 96, 128), (1, 1, 1), 16),
     ),
 }
