@@ -41,7 +41,7 @@ eval-oneshot: $(READY) ## Measure the shipped encoder, or ARGS="--model PATH"
 	@$(BIN)/fewshot $@ $(ARGS)
 
 test: $(DEV) ## Run the tests; with FEWSHOT_ARCHIVES set, those on the real data too
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(DEV) ## Run Ruff and mypy
 	$(BIN)/ruff check .

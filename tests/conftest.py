@@ -1,11 +1,15 @@
+import gc
 import os
 import socket
+from importlib.metadata import version
 
 # Before JAX starts: every test in this process runs on four devices.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
 if not os.environ.get("FEWSHOT_TEST_BACKBONE"):
     os.environ["HF_HUB_OFFLINE"] = "1"
+if version("jaxlib").startswith("0.10."):  # A third less compiling; later versions lack the flag.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import numpy as np
@@ -16,6 +20,8 @@ from tests import support
 
 # The models here are tiny, so compiling takes longer than running.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+gc.set_threshold(50_000)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("quick")
 
@@ -29,6 +35,7 @@ def _private_caches_and_no_network(tmp_path_factory):
         patch.setenv("FEWSHOT_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("TFDS_DATA_DIR", str(folder / "data"))
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled here"))
         yield
 
 

@@ -2,7 +2,9 @@
 
 from functools import partial
 
+import flax.linen as nn
 import numpy as np
+from jax import Array
 
 from experiments import dependence
 from experiments.lab import Lab, Outputs, Record, accuracy
@@ -12,24 +14,33 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation.trials import proportion
+from fewshot_jax.models import FastDense
+from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.recipes import MCR
 from fewshot_jax.recipes.settings import MCRRecipe
 from fewshot_jax.recipes.tasks import classifier_task
 from fewshot_jax.reporting.tables import Table
 
+
+class Deeper(nn.Module):
+    """`best`'s dense layers, on the residual network."""
+
+    @nn.compact
+    def __call__(self, images: Array, training_rows: TrainingRows | None = None) -> Array:
+        hidden = nn.relu(Residual((48, 96, 128), (1, 1, 1), 128)(images, training_rows))
+        small = nn.initializers.variance_scaling(0.02, "fan_in", "uniform")
+        return FastDense(16, kernel_init=small)(hidden)
+
+
 _BEST = MCR["best"].updated(loss="hscore", holdout=10_000)
 # By name: the title, the recipe, and what replaces its network.
 _ROWS = {
     "best": ("`best`", _BEST, None),
-    "residual": (
-        "residual, 10 convolutions",
-        _BEST.updated(size=32),
-        Residual((48, 96, 128), (1, 1, 1), 16),
-    ),
+    "residual": ("residual, 10 convolutions", _BEST.updated(size=32), Deeper()),
 }
 
 
-def _measure(recipe: MCRRecipe, network: Residual | None) -> Record:
+def _measure(recipe: MCRRecipe, network: Deeper | None) -> Record:
     source = open_source("mnist")
     split = splits.by_image(source, recipe.preprocessing, recipe.holdout, False)
     task = classifier_task(recipe, "hscore", split.train)

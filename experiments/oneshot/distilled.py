@@ -89,13 +89,11 @@ def _student(teacher_recipe: SiameseRecipe, recipe: SiameseRecipe) -> OneShotMod
     def target(images: Array) -> Array:
         return teacher.network.apply(teacher.variables, images) @ teacher.head_arrays["whitening"]
 
-    task, folder = siamese_task(recipe, data), _folder(teacher_recipe, recipe)
+    task = siamese_task(recipe, data)
     task = task._replace(module=Lesson(task.module, target), loss=Imitation(task.loss))
-    trained = train(**task._asdict(), out=folder)
+    trained = train(**task._asdict(), out=_folder(teacher_recipe, recipe))
     own = {name: tree["student"] for name, tree in trained.variables.items()}
-    model = _finished(replace(encoder(recipe, data, trained), variables=own), recipe)
-    replace(model, training=recipe.flat()).save(folder / "model.safetensors")
-    return model
+    return _finished(replace(encoder(recipe, data, trained), variables=own), recipe)
 
 
 def _measure(make: Callable[[], OneShotModel]) -> Record:
@@ -117,13 +115,7 @@ def build(lab: Lab) -> Outputs:
             partial(_student, teacher, student),
         ),
     }
-    columns = (
-        "validation within-alphabet",
-        "validation unstructured",
-        "official",
-        "eval10 within-alphabet",
-        "eval20 unstructured",
-    )
+    columns = "validation within-alphabet", "validation unstructured", *omniglot.COLUMNS[::2]
     rows = []
     for name, (title, settings, make) in plan.items():
         if found := lab.stored(f"distilled-{name}", settings, partial(_measure, make), code):

@@ -22,6 +22,6 @@ def build(lab: Lab) -> Outputs:
     note = (
         "20-way one-shot accuracy on the validation alphabets, %. The `fast` network and "
         f"augmentation, {RECIPE.steps} steps of 128 images, whitening, 8 views, one seed; ± "
-        "is over trials."
+        "is over classes and images, which the rows share."
     )
     return {"losses": Table("", ["`--loss`", "within-alphabet", "unstructured"], rows, note)}

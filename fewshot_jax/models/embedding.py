@@ -18,6 +18,7 @@ from fewshot_jax.data.augment import all_orientations
 from fewshot_jax.models.heads import pair_logits
 
 _BATCH_PIXELS, _ACCELERATOR_FACTOR = 48 * 32 * 32, 64
+_BATCHES_A_DEVICE = 16
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -62,7 +63,8 @@ def in_batches(
     embed: Callable[[Any, Any], Any], read: Callable[[slice], Any], count: int, sizes: list[int]
 ) -> Any:
     """`embed(device, batch)` over `count` rows. Devices take turns while the host reads on."""
-    result, devices = None, jax.local_devices()
+    # Each device compiles the program for itself, which only enough batches repay.
+    result, devices = None, jax.local_devices()[: max(count // sizes[-1] // _BATCHES_A_DEVICE, 2)]
     sizes = (
         sizes[-1:] if count > sizes[-1] else sizes
     )  # A last, small batch is not worth compiling.

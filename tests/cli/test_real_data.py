@@ -15,6 +15,11 @@ from tests.support import finish, read_json, start
 pytestmark = support.real_data
 
 
+@pytest.fixture(autouse=True)
+def _compiled_as_for_users(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+
+
 def test_the_splits_share_no_alphabet():
     train, validation, *_ = splits.by_class(open_source("omniglot"), Preprocessing(8), False)
     assert (len(train), len(train.class_names), len(train.alphabet_classes)) == (19_280, 964, 30)
