@@ -86,7 +86,7 @@ def halves(data: str, seed: int) -> dict[str, Any]:
     from experiments.pairs.halves import Halves, whitened_hscore
 
     training, test = (np.load(data)[split][..., 0] for split in ("train", "test"))
-    network, steps = Halves((256, 256, 256), 80, levels=False), 600
+    network, steps = Halves((256, 256, 256), 80, levels=False), 700
     optimizer = optax.adamw(optim.warmup_and_decay(1e-2, steps, 0.05), b2=0.99, weight_decay=0.2)
     options: Any = {"batch_size": 512, "optimizer": optimizer, "seed": seed, "progress": False}
     trained, seconds = worker.once(

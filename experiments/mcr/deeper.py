@@ -3,6 +3,7 @@
 from functools import partial
 
 import flax.linen as nn
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -27,16 +28,17 @@ class Deeper(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, training_rows: TrainingRows | None = None) -> Array:
+        images = jnp.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0)))  # 32 halves four times.
         hidden = nn.relu(Residual((48, 96, 128), (1, 1, 1), 128)(images, training_rows))
         small = nn.initializers.variance_scaling(0.02, "fan_in", "uniform")
         return FastDense(16, kernel_init=small)(hidden)
 
 
 _BEST = MCR["best"].updated(loss="hscore", holdout=10_000)
-# By name: the title, the recipe, and what replaces its network.
+# By name: the title, and what replaces the recipe's network.
 _ROWS = {
-    "best": ("`best`", _BEST, None),
-    "residual": ("residual, 10 convolutions", _BEST.updated(size=32), Deeper()),
+    "best": ("`best`", None),
+    "residual": ("residual, 10 convolutions", Deeper()),
 }
 
 
@@ -59,9 +61,8 @@ def _measure(recipe: MCRRecipe, network: Deeper | None) -> Record:
 
 
 def build(lab: Lab) -> Outputs:
-    rows = []
-    for name, (title, recipe, network) in _ROWS.items():
-        recipe = recipe.updated(steps=4) if lab.smoke else recipe
+    recipe, rows = _BEST.updated(steps=4) if lab.smoke else _BEST, []
+    for name, (title, network) in _ROWS.items():
         settings, code = [recipe.flat(), str(network)], partial(dependence.behaviour, _BEST)
         measure = partial(_measure, recipe, network)
         if found := lab.stored(f"deeper-{name}", settings, measure, code):
