@@ -17,7 +17,6 @@ import platformdirs
 from fewshot_jax._runtime import cores
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.recipes import memory
 
 _THREAD_HEAP, _M_ARENA_MAX = 2**26, -8
 # mallopt's M_MMAP_MAX, M_TRIM_THRESHOLD, M_TOP_PAD and M_MXFAST. The pad is a thread's whole heap,
@@ -77,6 +76,8 @@ def split_the_cpu(batch_size: int | None = None, room_for: int = _MAX_DEVICES) -
 
 def split_for(recipe: Any) -> None:
     """`split_the_cpu`, for training a network of our own."""
+    from fewshot_jax.recipes import memory  # Only training commands wait for the recipes.
+
     weights, batch = memory.of_weights_and_batch(recipe.flat(), recipe.architecture.convolutions)
     room_for = int(_FOR_WEIGHTS // weights)
     split_the_cpu(recipe.batch_size, room_for)
