@@ -115,7 +115,13 @@ def build(lab: Lab) -> Outputs:
             partial(_student, teacher, student),
         ),
     }
-    columns = "validation within-alphabet", "validation unstructured", *omniglot.COLUMNS[::2]
+    columns = (
+        "validation within-alphabet",
+        "validation unstructured",
+        "official",
+        "eval10 within-alphabet",
+        "eval20 unstructured",
+    )
     rows = []
     for name, (title, settings, make) in plan.items():
         if found := lab.stored(f"distilled-{name}", settings, partial(_measure, make), code):

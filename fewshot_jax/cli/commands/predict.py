@@ -51,7 +51,7 @@ class Predict:
 def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
     from fewshot_jax.data.images.folders import image_files
-    from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
+    from fewshot_jax.evaluation.calibration import rate_or_default
     from fewshot_jax.inference.answers import classify, without_photographs
     from fewshot_jax.inference.galleries.gallery import Gallery
     from fewshot_jax.reporting import answers
@@ -61,7 +61,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
         require_free(options.sheet, _SHEET_TITLE)
     known = galleries.open_for_answers(source, options.model, options.precision)
     if isinstance(known, Gallery):
-        rate = options.false_accept_rate or DEFAULT_FALSE_ACCEPT_RATE
+        rate = rate_or_default(options.false_accept_rate)
         if known.images is None:
             raise FewshotError(f"{source} holds vectors, not images: predict with it in Python.")
         model, names = known.model, list(map(str, known.classes))
