@@ -8,8 +8,8 @@ from typing import Any
 import fewshot_jax
 from experiments.lab import Lab, Outputs
 from fewshot_jax import losses, mcr, models, optim
-from fewshot_jax.inference.classifier import Classifier
-from fewshot_jax.inference.one_shot import OneShotModel
+from fewshot_jax.embedding.classifier import Classifier
+from fewshot_jax.embedding.one_shot import OneShotModel
 from fewshot_jax.reporting.tables import Table
 from fewshot_jax.training.api import Trained
 
@@ -40,7 +40,7 @@ def _row(name: str, thing: Any, called: bool = True) -> list[str]:
 
 def _with_methods(name: str, thing: Any) -> Iterator[list[str]]:
     yield _row(name, thing)
-    if thing.__module__.startswith("fewshot_jax.inference") and inspect.isclass(thing):
+    if inspect.isclass(thing):
         for own, member in vars(thing).items():
             kinds = property | classmethod | functools.cached_property
             ours = inspect.isfunction(member) or isinstance(member, kinds)

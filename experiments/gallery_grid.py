@@ -8,14 +8,13 @@ import numpy as np
 from experiments.lab import Record
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.trials import mean_and_interval
-from fewshot_jax.inference.galleries import measuring
-from fewshot_jax.inference.galleries.rule import Encoder
+from fewshot_jax.open_set import measuring
+from fewshot_jax.open_set.rule import Encoder
 from fewshot_jax.reporting.tables import Table
 
 RATES = (0.05, 0.01)
 RULE = (
-    "inference/galleries/[cdmpv]*.py",
-    "inference/galleries/rule.py",
+    "open_set/*.py",
     "evaluation/calibration.py",
 )
 RULES = ("ours", "nearest example", "class means", "logistic regression")

@@ -6,13 +6,13 @@ from fewshot_jax._runtime import lazy
 
 if TYPE_CHECKING:
     from fewshot_jax import losses, mcr, optim
+    from fewshot_jax.embedding.loading import load_model
     from fewshot_jax.errors import FewshotError
+    from fewshot_jax.estimators.classifier import MCRClassifier
+    from fewshot_jax.estimators.correlation import MaximalCorrelation
+    from fewshot_jax.estimators.regressor import MCRRegressor
     from fewshot_jax.evaluation.embeddings import evaluate
-    from fewshot_jax.inference.correlation import MaximalCorrelation
-    from fewshot_jax.inference.estimator import MCRClassifier
-    from fewshot_jax.inference.galleries.gallery import Gallery
-    from fewshot_jax.inference.loading import load_model
-    from fewshot_jax.inference.regressor import MCRRegressor
+    from fewshot_jax.gallery.gallery import Gallery
     from fewshot_jax.training.api import train
 
 __all__ = [
@@ -32,12 +32,12 @@ __getattr__ = lazy.names(
     __name__,
     {
         "FewshotError": "errors",
-        "Gallery": "inference.galleries.gallery",
-        "MCRClassifier": "inference.estimator",
-        "MCRRegressor": "inference.regressor",
-        "MaximalCorrelation": "inference.correlation",
+        "Gallery": "gallery.gallery",
+        "MCRClassifier": "estimators.classifier",
+        "MCRRegressor": "estimators.regressor",
+        "MaximalCorrelation": "estimators.correlation",
         "evaluate": "evaluation.embeddings",
-        "load_model": "inference.loading",
+        "load_model": "embedding.loading",
         "train": "training.api",
         **{name: name for name in ("losses", "mcr", "optim")},
     },

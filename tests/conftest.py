@@ -59,12 +59,12 @@ def glyphs(tmp_path_factory):
 def as_on_an_accelerator(monkeypatch):
     """Call it, and the CPU's devices are given the programs that a GPU would be."""
     from fewshot_jax._runtime import backend
-    from fewshot_jax.models import embedding
+    from fewshot_jax.embedding import batches
     from fewshot_jax.training import task
 
     def forget_programs():
         task._compile_once.cache_clear()
-        embedding.embed_batch.clear_cache()
+        batches.embed_batch.clear_cache()
 
     def switch():
         monkeypatch.setattr(backend, "is_cpu", lambda: False)

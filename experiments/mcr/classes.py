@@ -9,8 +9,8 @@ from experiments.lab import NOT_MEASURED, Lab, Outputs, Record, values
 from fewshot_jax import load_model, recipes
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation.open_set import calibration_error
 from fewshot_jax.evaluation.trials import proportion
+from fewshot_jax.evaluation.verification import calibration_error
 from fewshot_jax.reporting.tables import LOSS_NAMES, Table, percent
 
 CLASSES = (2, 10, 100, 1000)

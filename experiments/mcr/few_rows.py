@@ -17,7 +17,7 @@ from experiments.lab import NOT_MEASURED, Lab, Outputs, Record
 from fewshot_jax import MCRClassifier
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.inference.loading import load_oneshot_model
+from fewshot_jax.embedding.loading import load_oneshot_model
 from fewshot_jax.reporting.tables import Table
 
 Data = tuple[np.ndarray, np.ndarray]
@@ -88,7 +88,7 @@ def measure(name: str, seeds: dict[int, int]) -> Record:
 
 def build(lab: Lab) -> Outputs:
     names, seeds = lab.some(list(SETS)), {1: 1, 5: 1} if lab.smoke else SEEDS
-    code = partial(dependence.source, "mcr/*.py", "inference/estimator.py")
+    code = partial(dependence.source, "mcr/*.py", "estimators/classifier.py")
     found = lab.stored(
         "few-rows", [names, seeds], lambda: {name: measure(name, seeds) for name in names}, code
     )

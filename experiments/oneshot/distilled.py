@@ -18,9 +18,9 @@ from fewshot_jax import load_model, losses, train
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import splits
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation import open_set
+from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.evaluation import verification
 from fewshot_jax.evaluation.embeddings import by_protocol
-from fewshot_jax.inference.one_shot import OneShotModel
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.recipes.settings import SiameseRecipe
 from fewshot_jax.recipes.tasks import siamese_task
@@ -72,7 +72,9 @@ def _finished(model: OneShotModel, recipe: SiameseRecipe) -> OneShotModel:
     split = _split()
     model = replace(whitened(model, split.train, recipe.whiten), views=recipe.views)
     embeddings = model.embed_prepared(split.held_out.images)
-    return replace(model, calibration=open_set.calibrate(model.compare, embeddings, split.held_out))
+    return replace(
+        model, calibration=verification.calibrate(model.compare, embeddings, split.held_out)
+    )
 
 
 @cache

@@ -11,7 +11,7 @@ from fewshot_jax import load_model
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.inference.galleries.rule import Encoder
+from fewshot_jax.open_set.rule import Encoder
 from fewshot_jax.reporting.tables import Table
 
 SIZES = {

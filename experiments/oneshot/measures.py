@@ -7,10 +7,10 @@ from typing import Any
 
 from fewshot_jax.data import splits
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.embedding.loading import load_model
+from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.embeddings import by_protocol, evaluate
-from fewshot_jax.inference.loading import load_model
-from fewshot_jax.inference.one_shot import OneShotModel
 from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.training.runs import Run
@@ -47,7 +47,7 @@ def of_model(model: OneShotModel) -> dict[str, Any]:
     assert model.calibration
     given = (model.compare, embeddings10, eval10, model.calibration)
     return found | {
-        "verification": open_set.verification(*given, "within-alphabet", _TRIALS, 0)["accuracy"]
+        "verification": verification.verification(*given, "within-alphabet", _TRIALS, 0)["accuracy"]
     }
 
 

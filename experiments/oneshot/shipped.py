@@ -12,9 +12,7 @@ from fewshot_jax.reporting.tables import oneshot_tables
 
 def build(lab: Lab) -> Outputs:
     model = load_model()
-    code = partial(
-        dependence.source, "evaluation/*.py", "inference/galleries/*.py", "data/images/ink.py"
-    )
+    code = partial(dependence.source, "evaluation/*.py", "open_set/*.py", "data/images/ink.py")
     if not (
         found := lab.stored("shipped", model.fingerprint, lambda: measures.evaluation(model), code)
     ):

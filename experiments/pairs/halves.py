@@ -125,7 +125,7 @@ def measure(name: str, seed: int, smoke: bool) -> Record:
 
 
 def build(lab: Lab) -> Outputs:
-    files = "mcr/pairs.py", "inference/learned.py", "../experiments/pairs/halves.py"
+    files = "mcr/pairs.py", "estimators/learned.py", "../experiments/pairs/halves.py"
     rows = []
     for name, (title, network, steps) in _ROWS.items():
         runs = lab.repeated(

@@ -75,7 +75,9 @@ def measure(name: str, seed: int) -> Record:
 
 
 def build(lab: Lab) -> Outputs:
-    code = partial(dependence.source, "mcr/*.py", "inference/regressor.py", "inference/learned.py")
+    code = partial(
+        dependence.source, "mcr/*.py", "estimators/regressor.py", "estimators/learned.py"
+    )
     columns = {
         "ridge": 3,
         "mlp": 3,

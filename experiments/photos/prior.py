@@ -7,10 +7,10 @@ import numpy as np
 from experiments.photos import samples
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.evaluation import open_set
+from fewshot_jax.embedding.loading import PHOTO_CALIBRATION
+from fewshot_jax.evaluation import verification
 from fewshot_jax.evaluation.calibration import PHOTO_PRIOR, Calibration
-from fewshot_jax.inference.galleries.views import Views
-from fewshot_jax.inference.loading import PHOTO_CALIBRATION
+from fewshot_jax.open_set.views import Views
 
 
 def _compare(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def fit(name: str) -> Calibration:
     assert views
     both = replace(data, images=np.concatenate([found["x"], views.merged()], 1))
     both = both.where(~found["asked"]).only(np.arange(len(data.class_names)) % 2 == 0)
-    return open_set.calibrate(_compare, np.asarray(both.images), both)
+    return verification.calibrate(_compare, np.asarray(both.images), both)
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ from experiments.mcr import fashion
 from fewshot_jax import load_model
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import folders
-from fewshot_jax.inference.galleries import reading
-from fewshot_jax.inference.galleries.rule import Encoder
-from fewshot_jax.inference.loading import load_oneshot_model
-from fewshot_jax.models.pretrained import DEFAULT
+from fewshot_jax.embedding.loading import load_oneshot_model
+from fewshot_jax.embedding.pretrained import DEFAULT
+from fewshot_jax.gallery import reading
+from fewshot_jax.open_set.rule import Encoder
 
 NAMES = {"grocery": "grocery", "ucmerced": "UC Merced", "fashion": "Fashion-MNIST"}
 FEATURES = ("models/vit.py", "models/colours.py", "data/images/photos.py")

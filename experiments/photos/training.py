@@ -12,8 +12,8 @@ from experiments.lab import Lab, Outputs, Record, accuracy
 from experiments.photos import samples
 from fewshot_jax import load_model, recipes
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation.open_set import calibration_error
 from fewshot_jax.evaluation.trials import proportion
+from fewshot_jax.evaluation.verification import calibration_error
 from fewshot_jax.recipes.settings import BackboneClassifier
 from fewshot_jax.recipes.train_mcr import file_names
 from fewshot_jax.recipes.train_on_backbone import classifiers

@@ -1,11 +1,13 @@
-"""What a person sees while a command runs. Notes and progress go to stderr, results to stdout."""
+"""The library's log and progress bars. The command line shows both on stderr."""
 
 import contextlib
+import logging
 import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
 
+log = logging.getLogger("fewshot_jax")
 _PLAIN_LINE_SECONDS = 5
 
 
@@ -24,12 +26,33 @@ def note(message: object) -> None:
     print("\n".join(map(printable, str(message).split("\n"))), file=sys.stderr, flush=True)
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextlib.contextmanager
+def showing_the_log() -> Iterator[None]:
+    """Print the log's messages as notes, and draw progress bars."""
+    handler, level = _Notes(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
 @contextlib.contextmanager
 def progress(
-    label: str, total: int, start: int = 0, shown: bool = True
+    label: str, total: int, start: int = 0, shown: bool | None = None
 ) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, detail)`: a bar on a terminal, and plain lines elsewhere."""
-    if not shown:
+    """Yields `update(done, detail)`: a bar on a terminal, and plain lines elsewhere.
+
+    By default it is shown only where the log is.
+    """
+    if not (log.isEnabledFor(logging.INFO) if shown is None else shown):
         yield lambda *_: None
         return
     if sys.stderr.isatty():

@@ -58,7 +58,8 @@ def run(arguments: Sequence[str]) -> int:
     module = importlib.import_module(f"{__name__}.commands.{command.replace('-', '_')}")
 
     try:
-        return module.run(list(arguments[1:])) or 0
+        with terminal.showing_the_log():
+            return module.run(list(arguments[1:])) or 0
     except FewshotError as error:
         terminal.note(f"Error: {error}")
     except BrokenPipeError:  # As with `| head`.

@@ -11,8 +11,8 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
 
 if TYPE_CHECKING:
-    from fewshot_jax.inference.classifier import Classifier
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.embedding.classifier import Classifier
+    from fewshot_jax.gallery.gallery import Gallery
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def describe(path: object, gallery: Any) -> str:
 
 
 def update(given: OnGallery, change: Callable[[Any], object]) -> None:
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.gallery.gallery import Gallery
 
     if not given.gallery.exists():
         raise FewshotError(f"There is no gallery file at {given.gallery}.")
@@ -39,9 +39,9 @@ def update(given: OnGallery, change: Callable[[Any], object]) -> None:
 def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Classifier":
     """With `encoder`, refuse a gallery that another made."""
     from fewshot_jax._runtime import storage
-    from fewshot_jax.inference.classifier import Classifier
-    from fewshot_jax.inference.galleries.gallery import Gallery
-    from fewshot_jax.inference.loading import for_galleries, load_model
+    from fewshot_jax.embedding.classifier import Classifier
+    from fewshot_jax.embedding.loading import for_galleries, load_model
+    from fewshot_jax.gallery.gallery import Gallery
 
     if not path.is_dir() and storage.metadata(path).get("kind") != "model":
         return Gallery.load(path, encoder, precision=precision)

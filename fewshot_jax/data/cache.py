@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from fewshot_jax._runtime import storage
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
@@ -29,7 +29,7 @@ def cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]
             alphabets = header["alphabets"] and tuple(header["alphabets"])
             return Dataset(class_names=tuple(header["class_names"]), alphabets=alphabets, **arrays)
         except (FewshotError, OSError):
-            print(f"The data cache {path} cannot be read; building it again.", file=sys.stderr)
+            log.warning(f"The data cache {path} cannot be read; building it again.")
     data = build()
     columns = {"images": data.images, "labels": data.labels, "drawers": data.drawers}
     names = {"class_names": data.class_names, "alphabets": data.alphabets}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data import images
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import decoding
@@ -71,8 +71,8 @@ def note_those_of_two_classes(
             classes.setdefault(data.class_names[data.labels[row]], describe(split, int(rows[row])))
     clashes = [list(classes.items()) for classes in filed.values() if len(classes) > 1]
     for (first, here), (second, there), *_ in clashes[:_MAX_NAMED]:
-        terminal.note(
+        log.warning(
             f"Warning: one image is filed under both {first} ({here}) and {second} ({there})."
         )
     if len(clashes) > _MAX_NAMED:
-        terminal.note(f"{len(clashes) - _MAX_NAMED:,} more images are filed under two classes.")
+        log.warning(f"{len(clashes) - _MAX_NAMED:,} more images are filed under two classes.")

@@ -15,7 +15,7 @@ from fewshot_jax.recipes.settings import (
 
 if TYPE_CHECKING:
     from fewshot_jax.data.sources import Source
-    from fewshot_jax.inference.saved_model import Model
+    from fewshot_jax.embedding.model import Model
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 

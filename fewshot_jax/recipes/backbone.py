@@ -18,12 +18,12 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.data import samplers
 from fewshot_jax.data.dataset import Dataset, LazyImages
 from fewshot_jax.data.images import photos
+from fewshot_jax.embedding import batches
+from fewshot_jax.embedding.loading import load_oneshot_model
+from fewshot_jax.embedding.one_shot import OneShotModel
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.inference.loading import load_oneshot_model
-from fewshot_jax.inference.one_shot import OneShotModel
-from fewshot_jax.models import embedding
 from fewshot_jax.recipes.settings import BackboneRecipe
-from fewshot_jax.training.api import Trained
+from fewshot_jax.training.step import Weights
 from fewshot_jax.training.task import Task
 
 _CHUNK, _BATCH = 64, 4
@@ -78,7 +78,7 @@ def _apply(network: Any, variables: Any, inputs: Array) -> Any:
 
 
 def _sizes() -> list[int]:
-    return [_BATCH, embedding.largest_batch(_BATCH)]
+    return [_BATCH, batches.largest_batch(_BATCH)]
 
 
 def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cached:
@@ -100,7 +100,7 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
                 images = np.concatenate(
                     [[x, *photos.views(Image.fromarray(x), size)] for x in images]
                 )
-            found, *more = embedding.in_batches(embed, images.__getitem__, len(images), _sizes())
+            found, *more = batches.in_batches(embed, images.__getitem__, len(images), _sizes())
             features.append(found)
             for part in more:
                 if tokens is None:
@@ -153,7 +153,7 @@ def task(
     ), _top(model)
 
 
-def tuned(model: OneShotModel, trained: Trained) -> OneShotModel:
+def tuned(model: OneShotModel, trained: Weights) -> OneShotModel:
     return replace(
         model, variables={"params": model.variables["params"] | trained.variables["params"]}
     )
@@ -164,12 +164,12 @@ def features(model: Any, cached: Cached, rows: Any = slice(None)) -> np.ndarray:
     if cached.tokens is None:
         return cached.features[rows]
     rows, top = np.arange(len(cached.labels))[rows], model.network.clone(part="tuned")
-    weights_on = embedding.on_each_device(_top(model))
+    weights_on = batches.on_each_device(_top(model))
 
     def embed(device: Any, tokens: np.ndarray) -> Array:
         return _apply(top, weights_on(device), tokens)
 
-    found = embedding.in_batches(
+    found = batches.in_batches(
         embed, lambda part: np.asarray(cached.tokens[rows[part]]), len(rows), _sizes()
     )
     return np.concatenate([cached.features[rows], found], 1)

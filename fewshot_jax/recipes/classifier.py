@@ -8,12 +8,13 @@ import numpy as np
 from fewshot_jax import mcr
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.embedding.classifier import Classifier
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation import confidence, strangers
-from fewshot_jax.inference.classifier import Classifier
+from fewshot_jax.evaluation import confidence
 from fewshot_jax.models.cnn import Encoder
+from fewshot_jax.open_set import strangers
 from fewshot_jax.recipes.settings import MCRRecipe
-from fewshot_jax.training.api import Trained
+from fewshot_jax.training.step import Weights
 
 _HEAD_FITTING_IMAGES = 5000
 _MAX_CALIBRATION_IMAGES = 3000
@@ -42,7 +43,7 @@ def build(
     loss: str,
     train: Dataset,
     calibration: Dataset | None,
-    trained: Trained,
+    trained: Weights,
     training: dict[str, Any],
 ) -> Classifier:
     """The model. Without `calibration` images, only its best class can be relied on."""

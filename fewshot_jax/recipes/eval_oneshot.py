@@ -11,14 +11,14 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
+from fewshot_jax.embedding.one_shot import OneShotModel
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.baselines import pixel_distance
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.evaluation.embeddings import by_protocol
-from fewshot_jax.inference.galleries import measuring
-from fewshot_jax.inference.galleries.rule import Encoder
-from fewshot_jax.inference.one_shot import OneShotModel
+from fewshot_jax.open_set import measuring
+from fewshot_jax.open_set.rule import Encoder
 from fewshot_jax.recipes import stages
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.reporting import sections, tables
@@ -94,7 +94,9 @@ def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int)
         within = protocol == "within-alphabet"
         available = trials.most_ways(part.raw) if within else len(part.raw.class_names)
         enrolled = min(ways, available // 2)
-        results["verification"][protocol] = open_set.verification(*given, spec.trials, spec.seed)
+        results["verification"][protocol] = verification.verification(
+            *given, spec.trials, spec.seed
+        )
         pools = list(part.raw.alphabet_classes.values()) if within else [np.arange(available)]
         galleries = measuring.draw(part.raw, pools, enrolled, 1, _GALLERIES, spec.seed)
         [found] = measuring.measure(

@@ -13,17 +13,17 @@ from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
 from fewshot_jax.data.splits import Split
+from fewshot_jax.embedding.loading import load_model
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.inference.loading import load_model
-from fewshot_jax.inference.saved_model import Model
 from fewshot_jax.recipes.settings import BackboneRecipe, Recipe
 from fewshot_jax.reporting import sections
 from fewshot_jax.reporting.page import Section, write_page
-from fewshot_jax.training import api, devices
-from fewshot_jax.training.api import Trained
+from fewshot_jax.training import devices, loop
 from fewshot_jax.training.interrupts import Interrupted, stop_requests
 from fewshot_jax.training.runs import Run, Stage, open_run
 from fewshot_jax.training.settings import RunOptions
+from fewshot_jax.training.step import Weights
 from fewshot_jax.training.task import Task
 
 _CHECKED_IMAGES = 256
@@ -115,24 +115,18 @@ def train_or_reopen(
     task: Task,
     stage: Stage,
     file_name: str,
-    validate: Callable[[Trained], dict[str, float]],
-    build: Callable[[Trained, dict[str, Any]], Model],
+    validate: Callable[[Weights], dict[str, float]],
+    build: Callable[[Weights, dict[str, Any]], Model],
 ) -> Any:
     with contextlib.ExitStack() as stack:
         signals: list[int] = []
 
         def make() -> Any:
             nonlocal signals
-            trained = api.train(
-                **task._asdict(),
-                validate=validate if recipe.validate_every else None,
-                validate_every=recipe.validate_every,
-                keep_best=recipe.keep_best,
-                variables=_pretrained(recipe),
-                out=stage,
-            )
+            validation = loop.Validation(validate, recipe.validate_every, recipe.keep_best)
+            trained, seconds = loop.fit(task, stage, validation, _pretrained(recipe))
             signals = stack.enter_context(stop_requests())  # Finish saving first.
-            return stage.run.folder and build(trained, {"seconds": trained.seconds})
+            return stage.run.folder and build(trained, {"seconds": seconds})
 
         model = make_or_reopen(stage.run, file_name, make)
     if signals:

@@ -9,18 +9,18 @@ import numpy as np
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
+from fewshot_jax.embedding.classifier import Classifier
+from fewshot_jax.embedding.model import FILE_NAME
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
-from fewshot_jax.inference.classifier import Classifier
-from fewshot_jax.inference.saved_model import FILE_NAME
 from fewshot_jax.recipes import classifier, stages, upgrade
 from fewshot_jax.recipes.settings import MCRRecipe
 from fewshot_jax.recipes.tasks import classifier_task, require_room
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
-from fewshot_jax.training.api import Trained
 from fewshot_jax.training.runs import Run, Stage
 from fewshot_jax.training.settings import RunOptions
+from fewshot_jax.training.step import Weights
 
 _CALIBRATION_IMAGES, _CALIBRATION_SHARE = 1000, 0.1
 
@@ -82,7 +82,7 @@ def train_mcr(recipe: MCRRecipe, source: Source, options: RunOptions) -> dict[st
     files = file_names(recipe.loss)
     tasks = {loss: classifier_task(recipe, loss, split.train) for loss in files}
 
-    def validate(loss: str, trained: Trained) -> dict[str, float]:
+    def validate(loss: str, trained: Weights) -> dict[str, float]:
         model = classifier.build(recipe, loss, split.train, None, trained, {})
         scores = model.class_scores(classifier.finite_features(model, unseen))
         return {"validation": float(np.mean(scores.argmax(1) == unseen.labels))}

@@ -13,15 +13,15 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import photos
 from fewshot_jax.data.sources import Source
-from fewshot_jax.evaluation import confidence, open_set
+from fewshot_jax.embedding.classifier import Classifier
+from fewshot_jax.embedding.members import Members
+from fewshot_jax.embedding.model import FILE_NAME
+from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.evaluation import confidence, verification
 from fewshot_jax.evaluation.calibration import PHOTO_PRIOR
-from fewshot_jax.inference.classifier import Classifier
-from fewshot_jax.inference.members import Members
-from fewshot_jax.inference.one_shot import OneShotModel
-from fewshot_jax.inference.saved_model import FILE_NAME
 from fewshot_jax.recipes import backbone, classifier, stages, train_mcr, train_siamese
 from fewshot_jax.recipes.settings import BackboneClassifier, BackboneEncoder
-from fewshot_jax.training import api
+from fewshot_jax.training import loop
 from fewshot_jax.training.runs import Stage
 from fewshot_jax.training.settings import RunOptions
 
@@ -57,9 +57,7 @@ def classifiers(recipe: BackboneClassifier, source: Source, options: RunOptions)
         began, model = time.monotonic(), start
         if recipe.blocks:
             task, variables = backbone.task(recipe, start, cached("train"), loss)
-            model = backbone.tuned(
-                start, api.train(**task._asdict(), variables=variables, out=stage)
-            )
+            model = backbone.tuned(start, loop.fit(task, stage, variables=variables)[0])
         own, other = cached("train"), cached("unseen")
         x, other_x = backbone.features(model, own), backbone.features(model, other)
         found = Classifier(
@@ -119,11 +117,9 @@ def encoder(recipe: BackboneEncoder, source: Source, options: RunOptions) -> Any
         if recipe.blocks:
             views = backbone.cache(start, split.train, with_views=True)
             task, variables = backbone.task(recipe, start, views, recipe.loss)
-            model = backbone.tuned(
-                start, api.train(**task._asdict(), variables=variables, out=stage)
-            )
+            model = backbone.tuned(start, loop.fit(task, stage, variables=variables)[0])
         if not source.unlabelled:
-            fitted = open_set.calibrate(model.compare, embeddings(model), held_out)
+            fitted = verification.calibrate(model.compare, embeddings(model), held_out)
             fitted = replace(fitted, **PHOTO_PRIOR)
             model = replace(model, class_names=split.train.class_names, calibration=fitted)
         return replace(model, training={"seconds": time.monotonic() - began})

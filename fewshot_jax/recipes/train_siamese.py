@@ -11,20 +11,20 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.augment import augment
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
+from fewshot_jax.embedding.model import FILE_NAME
+from fewshot_jax.embedding.one_shot import OneShotModel
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.embeddings import by_protocol
-from fewshot_jax.inference.one_shot import OneShotModel
-from fewshot_jax.inference.saved_model import FILE_NAME
 from fewshot_jax.models.cnn import Encoder
 from fewshot_jax.recipes import stages
 from fewshot_jax.recipes.settings import SiameseRecipe
 from fewshot_jax.recipes.tasks import require_room, siamese_task
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
-from fewshot_jax.training.api import Trained
 from fewshot_jax.training.runs import Run, Stage
 from fewshot_jax.training.settings import RunOptions
+from fewshot_jax.training.step import Weights
 
 _WAYS = 20
 _TRIALS = 10_000
@@ -33,7 +33,7 @@ _WHITENING_IMAGES = 20_000
 _QUICK_IMAGES, _QUICK_TRIALS = 1400, 2000
 
 
-def encoder(recipe: SiameseRecipe, train: Dataset, trained: Trained) -> OneShotModel:
+def encoder(recipe: SiameseRecipe, train: Dataset, trained: Any) -> OneShotModel:
     """The weights as a model with one view, before whitening and calibration."""
     return OneShotModel(
         network=Encoder(recipe.architecture),
@@ -92,17 +92,17 @@ def train_siamese(
             embedded[model.fingerprint] = model.embed_prepared(held_out.images)
         return embedded[model.fingerprint]
 
-    def validate(trained: Trained) -> dict[str, float]:
+    def validate(trained: Weights) -> dict[str, float]:
         model = encoder(recipe, train, trained)
         outcomes = _evaluate(model, model.embed_prepared(few.images), few, _QUICK_TRIALS)
         return {f"validation_{name}": each.accuracy for name, each in outcomes.items()}
 
-    def build(trained: Trained, training: dict[str, Any]) -> OneShotModel:
+    def build(trained: Weights, training: dict[str, Any]) -> OneShotModel:
         model = whitened(encoder(recipe, train, trained), train, recipe.whiten)
         model = replace(model, views=recipe.views, training=training)
         if recipe.unlabelled:  # Two views of one image are far more alike than classmates are.
             return model
-        calibration = open_set.calibrate(model.compare, held_out_embeddings(model), held_out)
+        calibration = verification.calibrate(model.compare, held_out_embeddings(model), held_out)
         return replace(model, calibration=calibration)
 
     with stages.training_run(

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 from fewshot_jax._runtime.terminal import printable
 from fewshot_jax.data.images import photos
-from fewshot_jax.inference.answers import Prediction
+from fewshot_jax.embedding.answers import Prediction
 from fewshot_jax.reporting.page import Tile
 
 Writer = Callable[[str, Prediction], None]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fewshot_jax.inference.galleries.audit import Audit
+from fewshot_jax.gallery.audit import Audit
 from fewshot_jax.reporting.page import Pictures, Section, Tile, write_page
 from fewshot_jax.reporting.tables import Table
 

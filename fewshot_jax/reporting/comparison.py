@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewshot_jax._runtime import storage, terminal
+from fewshot_jax._runtime import storage
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation.trials import mean_and_interval
 from fewshot_jax.reporting import plots
@@ -93,7 +94,7 @@ def _one_a_seed(runs: list[Run]) -> list[Run]:
     kept: dict[Any, Run] = {}
     for run in sorted(runs, key=lambda run: not run.accuracies):
         if (first := kept.setdefault(run.seed, run)) is not run:
-            terminal.note(f"{run.folder} is left out: it repeats {first.folder}, seed and all.")
+            log.warning(f"{run.folder} is left out: it repeats {first.folder}, seed and all.")
     return list(kept.values())
 
 

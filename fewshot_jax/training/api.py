@@ -19,9 +19,9 @@ from fewshot_jax import optim
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import rows, samplers
 from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.embedding.embedder import Embedder
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
-from fewshot_jax.models.embedder import Embedder
 from fewshot_jax.training import devices, loop
 from fewshot_jax.training.runs import Run, Stage, open_run
 from fewshot_jax.training.settings import MAX_STEPS, RunOptions
@@ -104,7 +104,7 @@ def train(
     augment: Callable[..., Any] | None = None,
     validate: Callable[[Trained], Any] | None = None,
     seed: int = 0,
-    out: str | os.PathLike[str] | Stage | None = None,
+    out: str | os.PathLike[str] | None = None,
     validate_every: int | None = None,
     keep_best: bool = False,
     sampler: Callable[[int], Any] | None = None,
@@ -140,7 +140,7 @@ def train(
     """
     if not isinstance(module, nn.Module):
         raise FewshotError(f"`module` must be an instance of a Flax Linen module, not {module!r}.")
-    if keep_best and not validate and not isinstance(out, Stage):
+    if keep_best and not validate:
         raise FewshotError("`keep_best` needs `validate`.")
     inputs = rows.numeric("inputs", inputs)
     if not (count := rows.count(inputs)):
@@ -153,8 +153,7 @@ def train(
     size = _whole_number("batch_size", batch_size, 1, 2**24)
 
     with contextlib.ExitStack() as stack:
-        if not isinstance(out, Stage):
-            stack.enter_context(_in_pythons_words())
+        stack.enter_context(_in_pythons_words())
         if sampler:
             sample = samplers.described(sampler, count, size, seed)
         elif examples_per_class is not None:
@@ -165,8 +164,8 @@ def train(
         labels = jax.tree.map(_usable, labels)
         task = Task(module, loss, inputs, labels, steps, size, optimizer, sample, augment, seed)
 
-        stage = out if isinstance(out, Stage) else Stage(Run(None, {}, RunOptions()), "train")
-        if isinstance(out, str | os.PathLike):
+        stage = Stage(Run(None, {}, RunOptions()), "train")
+        if out is not None:
             config, options = _identity(task, examples_per_class), RunOptions(Path(out), True)
             run = (
                 stack.enter_context(open_run(config, options))
@@ -194,4 +193,4 @@ def train(
 
         every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0
         validation = loop.Validation(scores, every, keep_best)
-        return trained(*loop.run(task, stage, validation, variables, progress))
+        return trained(*loop.fit(task, stage, validation, variables, progress))

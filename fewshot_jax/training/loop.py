@@ -12,6 +12,7 @@ import optax
 
 from fewshot_jax._runtime import backend, terminal
 from fewshot_jax._runtime.checks import explained
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.training import checkpoints, devices
 from fewshot_jax.training.feed import feed
@@ -27,6 +28,9 @@ class Validation(NamedTuple):
     scores: Callable[[Weights], dict[str, float]]  # the first picks the best weights
     every: int  # 0 for never
     keep_best: bool
+
+
+NO_VALIDATION = Validation(lambda _: {}, 0, False)
 
 
 class Progress(NamedTuple):
@@ -80,7 +84,7 @@ def _start(state: State, stage: Stage, keep_best: bool, variables: Any) -> Progr
     progress = Progress(state, np.int32(0), np.float32(0), best, np.float32(-np.inf))
     if stage.checkpoints and (step := checkpoints.latest(stage.checkpoints)):
         progress = checkpoints.restore(stage.checkpoints, step, progress)
-        terminal.note(f"Resuming {stage.name} from step {step}.")
+        log.info(f"Resuming {stage.name} from step {step}.")
     return devices.from_primary(progress)
 
 
@@ -92,8 +96,12 @@ def _require_finite(values: Any, step: int) -> None:
         )
 
 
-def run(
-    task: Task, stage: Stage, validation: Validation, variables: Any = None, shown: bool = True
+def fit(
+    task: Task,
+    stage: Stage,
+    validation: Validation = NO_VALIDATION,
+    variables: Any = None,
+    shown: bool = True,
 ) -> tuple[Weights, float]:
     """Train from the stage's last checkpoint, if any. Returns the weights and the seconds spent."""
     began = saved_at = time.monotonic()

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
-from fewshot_jax._runtime import storage, terminal
+from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.settings import flag
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.training.settings import RunOptions
 
@@ -175,7 +176,7 @@ def _begin(folder: Path, config: dict[str, Any], options: RunOptions) -> None:
     _clear_false_start(folder)  # One that was killed could not do that itself.
     if not _contents(folder):
         if options.resume and config["command"] != "train":
-            terminal.note(f"{folder} holds nothing to resume, so the run starts there.")
+            log.info(f"{folder} holds nothing to resume, so the run starts there.")
         versioned = {"format_version": storage.FORMAT_VERSION, **config}
         storage.write_json(folder / "config.json", versioned)
     elif options.resume:

@@ -75,11 +75,11 @@ def test_classes_that_a_split_lacks_shift_no_label():
     assert "3 test images are left out" in split.description and "bee" in split.description
 
 
-def test_an_unlabelled_test_folder_is_left_out_by_name(capsys):
+def test_an_unlabelled_test_folder_is_left_out_by_name(caplog):
     fill("train/cat", "train/dog", "val/cat", "val/dog", "test", "extra")
     split = by_image()
     assert (split.role, len(split.held_out), split.validation) == ("validation", 6, None)
-    assert "data/extra and 3 more" in capsys.readouterr().err
+    assert "data/extra and 3 more" in caplog.text
 
 
 @pytest.mark.parametrize("train", ["train", "train/steam"])
@@ -186,7 +186,7 @@ def test_copies_stay_on_one_side_and_count_once_in_trials():
     assert len(few) == len(np.unique(few.images, axis=0)) == 50
 
 
-def test_copies_are_found_across_formats_and_splits_and_named_across_classes(capsys):
+def test_copies_are_found_across_formats_and_splits_and_named_across_classes(caplog):
     fill("train/cat", "train/dog", "test/cat", "test/dog")
     with Image.open("data/train/cat/0.png") as image:
         image.convert("RGB").save("data/test/cat/as colour.bmp")
@@ -201,5 +201,5 @@ def test_copies_are_found_across_formats_and_splits_and_named_across_classes(cap
     Image.fromarray(noise(0, 300, 300, 3)).save("data/test/dog/another.jpg")
     split = by_image()
     assert census(split.held_out) == {"cat": 3, "dog": 4} and "5 test images" in split.description
-    [warning] = capsys.readouterr().err.splitlines()
+    [warning] = caplog.messages
     assert "train/cat/0.png" in warning and "train/dog/misfiled.webp" in warning

@@ -15,7 +15,7 @@ from fewshot_jax.data.composites import with_composites
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Augmentation, Preprocessing
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation import open_set, trials
+from fewshot_jax.evaluation import trials, verification
 from tests import support
 
 LABELS = np.random.default_rng(0).permutation(np.arange(60) // 5)
@@ -135,8 +135,8 @@ def test_intervals_cover_other_draws_of_the_classes_and_images(classes, each, wa
 def test_ten_images_give_wide_intervals_however_many_trials_use_them():
     labels = np.arange(10) // 2
     x, data = np.eye(5)[labels], Dataset.named(np.zeros(10), labels)
-    pairs = open_set.verification(
-        dot, x, data, open_set.calibrate(dot, x, data), "unstructured", 10_000, 0
+    pairs = verification.verification(
+        dot, x, data, verification.calibrate(dot, x, data), "unstructured", 10_000, 0
     )
     wilson = stats.binomtest(10, 10).proportion_ci(method="wilson").low
     for found in (
@@ -149,9 +149,9 @@ def test_ten_images_give_wide_intervals_however_many_trials_use_them():
 
 def test_roc_and_calibration_error_against_closed_forms():
     noise = np.random.default_rng(0).normal(size=(2, 50_000))
-    curve = open_set.roc(noise[0] + 2, noise[1])
+    curve = verification.roc(noise[0] + 2, noise[1])
     assert_allclose([curve["auroc"], curve["equal_error_rate"]], [0.9214, 0.1587], atol=4e-3)
-    error = open_set.calibration_error(
+    error = verification.calibration_error(
         np.array([0.9, 0.9, 0.3, 0.3]), np.array([True, False, False, False])
     )
     assert error == pytest.approx((0.4 + 0.3) / 2)

@@ -90,13 +90,13 @@ def test_local_copies_are_checked_by_content_and_may_be_unpacked(tiny_mnist, mon
     assert_loads()
 
 
-def test_prepared_data_opens_no_connection_and_damage_is_named(server, monkeypatch, capsys):
+def test_prepared_data_opens_no_connection_and_damage_is_named(server, monkeypatch, caplog):
     assert_loads()
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("opened a connection"))
     [cache] = Path("data/fewshot_arrays").iterdir()
     cache.write_bytes(cache.read_bytes()[:-1])
     assert_loads()
-    assert "building it again" in capsys.readouterr().err
+    assert "building it again" in caplog.text
     assert_loads("tfds:fewshot_mnist")
     next(Path("data").rglob("*train.array_record*")).write_bytes(b"damaged")
     with pytest.raises(FewshotError, match=r"fewshot_mnist.*delete that copy"):

@@ -116,7 +116,7 @@ def test_no_name_is_looked_up_online(name):
         open_source(f"tfds:{name}")
 
 
-def test_it_works_without_array_record_or_room_on_disk(monkeypatch, capsys):
+def test_it_works_without_array_record_or_room_on_disk(monkeypatch, caplog):
     def full(*_, **__):
         raise RuntimeError(f"write() failed: {os.strerror(errno.ENOSPC)}")
 
@@ -131,5 +131,5 @@ def test_it_works_without_array_record_or_room_on_disk(monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setenv("TFDS_DATA_DIR", "0.png/not a folder")
         orders.append(assert_holds("tfds:anywhere"))
-    assert capsys.readouterr().err.count("in memory") == 2
+    assert caplog.text.count("in memory") == 2
     assert orders == [assert_holds("tfds:anywhere")] * 3

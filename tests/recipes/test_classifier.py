@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +14,10 @@ from fewshot_jax import FewshotError, load_model, recipes
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation import confidence
-from fewshot_jax.evaluation.open_set import calibration_error
+from fewshot_jax.evaluation.verification import calibration_error
 from fewshot_jax.recipes import train_mcr
 from fewshot_jax.training.settings import RunOptions
-from tests.inference.test_files import FORMAT_1
+from tests.embedding.test_files import FORMAT_1
 from tests.support import TINY, glyph, read_json
 
 
@@ -101,7 +100,7 @@ def test_calibration_uses_neither_trained_nor_test_images(monkeypatch):
         raise FewshotError
 
     monkeypatch.setattr(train_mcr.classifier, "build", stop)
-    monkeypatch.setattr(train_mcr.stages.api, "train", lambda **_: SimpleNamespace(seconds=0))
+    monkeypatch.setattr(train_mcr.stages.loop, "fit", lambda *_: (None, 0))
     for name in ("fast", "paper"):
         with pytest.raises(FewshotError):
             train_mcr.train_mcr(recipes.MCR[name].updated(framing="pixels"), source, RunOptions())

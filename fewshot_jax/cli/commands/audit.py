@@ -19,7 +19,7 @@ class Audit(OnGallery):
 
 def run(arguments: list[str]) -> None:
     given = parse(Audit, "audit", arguments)
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.gallery.gallery import Gallery
     from fewshot_jax.reporting import audit as report
     from fewshot_jax.reporting import page
 

@@ -25,7 +25,7 @@ class Enroll:
 
 def run(arguments: list[str]) -> None:
     given = parse(Enroll, "enroll", arguments)
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.gallery.gallery import Gallery
 
     with Gallery.updating(given.out, given.model) as gallery:
         gallery.add_folder(given.folder)

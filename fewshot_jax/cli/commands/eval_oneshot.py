@@ -28,8 +28,8 @@ class EvalOneshot:
 def run(arguments: list[str]) -> None:
     given = parse(EvalOneshot, "eval-oneshot", arguments)
     from fewshot_jax.data.sources import open_source
-    from fewshot_jax.inference.loading import load_oneshot_model
-    from fewshot_jax.models.pretrained import DEFAULT
+    from fewshot_jax.embedding.loading import load_oneshot_model
+    from fewshot_jax.embedding.pretrained import DEFAULT
     from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
 
     named = load_oneshot_model(given.model) if given.model else None

@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> None:
     if given.out.exists():
         raise FewshotError(f"{given.out} exists already. Choose another --out.")
     from fewshot_jax._runtime import storage
-    from fewshot_jax.inference.loading import load_model, require_images
+    from fewshot_jax.embedding.loading import load_model, require_images
 
     if given.model and not given.source and storage.metadata(given.model).get("kind") == "gallery":
         raise FewshotError(f"{given.model} is a gallery: name it without --model.")

@@ -18,7 +18,7 @@ class List(OnGallery):
 
 def run(arguments: list[str]) -> None:
     given = parse(List, "list", arguments)
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.gallery.gallery import Gallery
 
     gallery = Gallery.load(given.gallery)
     header, rows = ["class", "examples"], [list(map(str, row)) for row in gallery.classes.items()]

@@ -51,9 +51,9 @@ class Predict:
 def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
     from fewshot_jax.data.images.folders import image_files
+    from fewshot_jax.embedding.answers import classify, without_photographs
     from fewshot_jax.evaluation.calibration import rate_or_default
-    from fewshot_jax.inference.answers import classify, without_photographs
-    from fewshot_jax.inference.galleries.gallery import Gallery
+    from fewshot_jax.gallery.gallery import Gallery
     from fewshot_jax.reporting import answers
     from fewshot_jax.reporting.page import Pictures, Tile, require_free, write_page
 

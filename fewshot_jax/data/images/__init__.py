@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fewshot_jax._runtime import cores
-from fewshot_jax.data.images import decoding, ink, levels, photos
+from fewshot_jax.data.images import decoding, ink, kinds, levels, photos
 from fewshot_jax.data.images.folders import image_files
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
@@ -202,7 +202,7 @@ def prepare_and_judge(style: Preprocessing, source: ImageLike) -> tuple[np.ndarr
     if not style.redraws:
         return prepare_one(source, style), False
     grey = decode_ink(source, style.white)
-    return redrawn(grey, style), photos.is_photograph(grey)
+    return redrawn(grey, style), kinds.is_photograph(grey)
 
 
 def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.images.decoding import SUFFIXES
 from fewshot_jax.errors import FewshotError
 
@@ -126,7 +126,7 @@ def _splits_of_classes(folder: Path) -> dict[str, _Classes]:
     nested = {split for split in splits if any(_is_folder(path) for path, _ in splits[split])}
     if others and (len(splits) < 2 or not nested):
         if "train" in nested:
-            terminal.note(f"{folder}: the training folder is read as a class, like {others[0]}.")
+            log.warning(f"{folder}: the training folder is read as a class, like {others[0]}.")
         return {}
     if len(splits) < 2 and not nested:
         return {}
@@ -145,7 +145,7 @@ def _splits_of_classes(folder: Path) -> dict[str, _Classes]:
             loose += sorted({path for path, _ in set(classes) - set(splits[split])})
     if unused := others + loose:
         more = f" and {len(unused) - 1:,} more" * (len(unused) > 1)
-        terminal.note(f"Left out, for being in no class of a split: {unused[0]}{more}.")
+        log.warning(f"Left out, for being in no class of a split: {unused[0]}{more}.")
     return splits
 
 
@@ -167,7 +167,7 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
     if not folder.is_dir():
         raise FewshotError(f"{folder} is not a folder.")
     if (inner := _unwrapped(folder)) != folder:
-        terminal.note(f"{folder} holds only {inner}, so that is read.")
+        log.warning(f"{folder} holds only {inner}, so that is read.")
     classes = _classes(inner)
     splits = _splits_of_classes(inner) or _classes_of_splits(classes) or {"train": classes}
     taken = {path.resolve() for each in splits.values() for path, _ in each if _is_folder(path)}
@@ -182,7 +182,7 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
             owners.setdefault(path.resolve(), path)
         for path, name in classes:
             if _is_folder(path) and (owner := owners[path.resolve()]) != path:
-                terminal.note(f"{path} is left out: it is a link to the class {owner}.")
+                log.warning(f"{path} is left out: it is a link to the class {owner}.")
                 continue
             found = list(_walk(path, set(), fenced, taken))
             if not found and split == "train":
@@ -201,5 +201,5 @@ def labelled_files(folder: Path) -> list[tuple[Path, str]]:
     """
     splits = split_files(folder)
     if others := [split for split in splits if split != "train"]:
-        terminal.note(f"{folder}: using its training images, and not {' or '.join(others)}.")
+        log.warning(f"{folder}: using its training images, and not {' or '.join(others)}.")
     return splits["train"]

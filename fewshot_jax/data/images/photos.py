@@ -1,12 +1,9 @@
-"""Framing a photograph for a pretrained backbone, and telling photographs from drawings."""
+"""Framing a photograph for a pretrained backbone."""
 
 import io
-from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
-
-from fewshot_jax.data.images import ink
 
 CENTRE = 0.875  # of the short side, as in the backbone's own evaluation
 # Each is a share of the short side, its place across and down, and a turn.
@@ -19,8 +16,6 @@ _VIEWS = (
 VIEWS = len(_VIEWS)
 MIN_SIDE_FOR_VIEWS = 64  # A part of a smaller image is a blur.
 THUMBNAIL_BYTES = 2500
-
-Look = Literal["drawing", "graphic", "photograph"]
 
 
 def _crop(image: Image.Image, size: int, share: float, across: float, down: float) -> Image.Image:
@@ -69,20 +64,3 @@ def small(pixels: np.ndarray) -> np.ndarray:
 def shown(stored: np.ndarray) -> np.ndarray:
     """The pixels of a `thumbnail`, or of an image that is pixels already."""
     return stored if stored.ndim > 1 else np.asarray(Image.open(io.BytesIO(stored.tobytes())))
-
-
-def is_photograph(grey: np.ndarray) -> bool:
-    """Whether this is surely no ink on paper: it has many tones, and they fill whole areas."""
-    step = max(min(grey.shape) // 48, 1)
-    counts = np.bincount(grey[::step, ::step].ravel() >> 3, minlength=32)
-    if np.sort(counts)[-3:].sum() > 0.93 * counts.sum() or min(grey.shape) < 20:
-        return False
-    small = Image.fromarray(grey)
-    small.thumbnail((160, 160))
-    return ink.fills_areas(np.asarray(small))
-
-
-def look(grey: np.ndarray) -> Look:
-    if is_photograph(grey):
-        return "photograph"
-    return "drawing" if ink.is_line_drawing(grey) else "graphic"

@@ -18,7 +18,7 @@ from tensorflow_datasets.core import naming
 from tensorflow_datasets.core.hashing import Hasher
 from tensorflow_datasets.proto import tf_example_pb2
 
-from fewshot_jax._runtime import terminal
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.cache import data_folder
 from fewshot_jax.data.tfds import builders  # noqa: F401  (importing registers them)
 from fewshot_jax.data.tfds.tfrecord import TFRecords
@@ -162,7 +162,7 @@ def _open(name: str, root: Path) -> tuple[Any, dict[str, Any]]:
         causes = " ".join(map(str, _causes(error)))
         if not (reason := next((text for text in _CANNOT_WRITE if text in causes), None)):
             raise
-        terminal.note(f"{root} cannot be written ({reason}); preparing {name} in memory.")
+        log.warning(f"{root} cannot be written ({reason}); preparing {name} in memory.")
         with tempfile.TemporaryDirectory() as downloads:
             return builder, _in_memory(builder, Path(downloads))
     with _explained(name, builder.data_dir):

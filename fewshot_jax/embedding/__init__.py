@@ -1,0 +1,1 @@
+"""The model: reading inputs, embedding them, its file, pretrained weights and exports."""

@@ -1,0 +1,1 @@
+"""Galleries: enrolled examples, their file, and their audit."""

@@ -1,1 +1,0 @@
-"""What users hold: saved models, galleries and estimators."""

@@ -1,1 +1,0 @@
-"""Galleries: their examples and file, and the rule that answers from them."""

@@ -1,0 +1,1 @@
+"""Open-set recognition on embeddings: class scores, confidence, and whether a query is known."""

@@ -1,0 +1,101 @@
+"""Measuring the rule on random galleries, with enrolled and unenrolled queries in equal measure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewshot_jax.data.dataset import Dataset
+from fewshot_jax.evaluation import verification
+from fewshot_jax.open_set.rule import Encoder, Rule
+from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
+
+_QUERIES_A_CLASS, _MIN_STRANGER_CLASSES = 5, 30
+
+
+class Trial(NamedTuple):
+    """Rows of a data set, with class numbers in the gallery; a stranger's is −1."""
+
+    examples: np.ndarray
+    classes: np.ndarray
+    queries: np.ndarray
+    truth: np.ndarray
+
+
+def draw(
+    data: Dataset,
+    pools: Sequence[np.ndarray],
+    enrolled: int,
+    shots: int,
+    count: int,
+    seed: int,
+    asked: np.ndarray | None = None,
+) -> Iterator[Trial]:
+    """Galleries whose classes and strangers come from one of the `pools` of classes.
+
+    With the mask `asked`, queries come from those rows, and examples from the others.
+    """
+    rng = np.random.default_rng([seed, enrolled, shots])
+    for number in range(count):
+        pool = rng.permutation(pools[number % len(pools)])[
+            : enrolled + max(enrolled, _MIN_STRANGER_CLASSES)
+        ]
+        examples, queries = [], []
+        for place, each in enumerate(pool):
+            rows = data.row(each, rng.permutation(data.counts[each]))
+            taken = shots * (place < enrolled)
+            examples.append((rows if asked is None else rows[~asked[rows]])[:taken])
+            queries.append(
+                (rows[taken:] if asked is None else rows[asked[rows]])[:_QUERIES_A_CLASS]
+            )
+        numbers = np.where(np.arange(len(pool)) < enrolled, np.arange(len(pool)), -1)
+        yield Trial(
+            np.concatenate(examples),
+            numbers.repeat(list(map(len, examples))),
+            np.concatenate(queries),
+            numbers.repeat(list(map(len, queries))),
+        )
+
+
+def fitted(
+    embeddings: np.ndarray,
+    views: np.ndarray | None,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    encoder: Encoder,
+) -> Rule:
+    """The rule of a gallery of these rows, given class by class, as enrolling would make it."""
+    first = np.arange(len(rows)) - np.searchsorted(classes, classes) < EXAMPLES_WITH_VIEWS
+    parts = None if views is None else views[rows] * first[:, None, None]
+    return Rule.fit(embeddings[rows], classes, encoder, None, parts)
+
+
+def measure(
+    embeddings: np.ndarray,
+    encoder: Encoder,
+    trials: Iterator[Trial],
+    rates: Sequence[float],
+    views: np.ndarray | None = None,
+) -> list[dict[str, Any]]:
+    """For each false-accept rate, how well `known` and the confidence serve these galleries."""
+    found: list[list[Any]] = [[] for _ in rates]
+    for examples, classes, queries, truth in trials:
+        rule = fitted(embeddings, views, examples, classes, encoder)
+        for rate, kept in zip(rates, found, strict=True):
+            best, confidences, _, known, fit = rule.match(embeddings[queries], rate)
+            kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known, fit))
+    return [_summary(each) for each in found]
+
+
+def _summary(galleries: list[Any]) -> dict[str, Any]:
+    member, right, confidence, known, fit = map(np.concatenate, zip(*galleries, strict=True))
+    weights = np.where(member, 1 / member.sum(), 1 / (~member).sum())
+    by_gallery = np.array([[k[m].mean(), k[~m].mean()] for m, _, _, k, _ in galleries])
+    return {
+        "accuracy": float(right[member].mean()),
+        "calibration_error": verification.calibration_error(confidence, right, weights),
+        "true_accept_rate": float(known[member].mean()),
+        "false_accept_rate": float(known[~member].mean()),
+        "standard_errors": (by_gallery.std(0, ddof=1) / np.sqrt(len(galleries))).tolist(),
+        **verification.roc(fit[member], fit[~member]),
+    }
