@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ def load_model(path: str | os.PathLike[str] | None = None, module: nn.Module | N
     """
     name = "shipped" if path is None else os.fspath(path)
     file = Path(name)
-    if pretrained.is_folder(file) or _is_hub_id(name):
+    if pretrained.is_folder(file) or pretrained.is_hub_id(name):
         network, params, reference = pretrained.load(name)
         return OneShotModel(
             network=network,
@@ -53,13 +52,6 @@ def load_model(path: str | os.PathLike[str] | None = None, module: nn.Module | N
     file = SHIPPED if path is None or (name == "shipped" and not file.exists()) else file
     file = (file / FILE_NAME if file.is_dir() else file).resolve()
     return from_parts(*storage.load(file, "model"), file, module)
-
-
-def _is_hub_id(name: str) -> bool:
-    """A mistyped path must not be sent to the hub, so an id has to name the family."""
-    return (
-        bool(re.fullmatch(r"[\w.-]+/[\w.-]*dinov2[\w.-]*", name, re.I)) and not Path(name).exists()
-    )
 
 
 def for_galleries(model: Any, precision: str = "fastest") -> Any:

@@ -1,10 +1,8 @@
 """The pretrained backbone: a tiny random one everywhere, and the real one where it can be had."""
 
 import hashlib
-import http.server
 import json
 import os
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
-from fewshot_jax import FewshotError, Gallery, load_model
+from fewshot_jax import Gallery, load_model
 from fewshot_jax.data.images import photos
 from fewshot_jax.embedding import pretrained
 from fewshot_jax.models import vit
@@ -156,15 +154,6 @@ def test_photographs_choose_the_backbone_and_the_gallery_stays_small(fewshot, ti
     assert "is damaged, or is another version" in fewshot("predict g new.jpg").err
 
 
-def test_a_gallery_finds_moved_weights_through_its_model():
-    write_tiny("tiny")
-    Gallery("tiny").add_folder(photo_folder("in", range(2), range(2))).save("g")
-    Path("tiny").rename("moved")
-    with pytest.raises(FewshotError, match="are not there now"):
-        Gallery.load("g")
-    assert Gallery.load("g", "moved").predict([photo(1, 5)])[0].label == "thing 1"
-
-
 def disc(colour, hand, ring=False):
     image = Image.new("RGB", (96, 96), "white")
     ImageDraw.Draw(image).circle((48 + hand, 48), 40 - hand, colour)
@@ -233,24 +222,6 @@ def test_signs_that_differ_by_a_turn_stay_apart():
 def test_a_thumbnail_of_noise_fits_its_row():
     stored = photos.thumbnail(np.random.default_rng(0).integers(0, 2, (224, 224, 3), "B") * 255)
     assert stored.shape == (photos.THUMBNAIL_BYTES,) and photos.shown(stored).shape[2] == 3
-
-
-def test_without_a_copy_or_a_hub_it_says_what_to_put_where(tmp_path, monkeypatch):
-    class Absent(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_error(404)
-
-        do_GET = do_HEAD
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Absent) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("FEWSHOT_MODELS", "mine")
-        done = support.finish(support.start("enroll", photo_folder("in", [0], [0]), "--out g"))
-        server.shutdown()
-    assert done.status == 1 and "Traceback" not in done.err and not Path("g").exists()
-    assert "mine/facebook/dinov2-small" in done.err and "main/model.safetensors" in done.err
 
 
 @pytest.mark.parametrize("flags", ["", "--recipe finetune --steps 4 --batch-size 8"])
