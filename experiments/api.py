@@ -8,17 +8,11 @@ from typing import Any
 import fewshot_jax
 from experiments.lab import Lab, Outputs
 from fewshot_jax import losses, mcr, models, optim
-from fewshot_jax.embedding.classifier import Classifier
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.reporting.tables import Table
-from fewshot_jax.training.api import Trained
 
-_MODEL = "embed", "prepare", "save", "export"
-_RETURNED = {
-    OneShotModel: (*_MODEL, "scores"),
-    Classifier: (*_MODEL, "predict", "predict_proba", "known", "export_answers"),
-    Trained: ("embed", "save"),
-}
+_ANY_MODEL = "embed", "prepare", "scores", "save", "export"
+_CLASSIFIER = "predict", "predict_proba", "known", "export_answers"
 
 
 def _arguments(thing: Any) -> str:
@@ -54,8 +48,6 @@ def build(lab: Lab) -> Outputs:
     for module in (losses, mcr, optim, models):
         short = module.__name__.rpartition(".")[2]
         rows[short] = [_row(name, getattr(module, name)) for name in module.__all__]
-    rows["returned"] = []
-    for kind, methods in _RETURNED.items():
-        rows["returned"].append(_row(kind.__name__, kind, called=False))
-        rows["returned"] += [_row(f".{name}", getattr(kind, name)) for name in methods]
+    methods = (_row(f".{name}", getattr(Model, name)) for name in _ANY_MODEL + _CLASSIFIER)
+    rows["returned"] = [_row("Model", Model, called=False), *methods]
     return {f"api-{name}": Table("", ["name", "is"], each) for name, each in rows.items()}

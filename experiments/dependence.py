@@ -55,9 +55,7 @@ def _toy_run(recipe: Recipe) -> list[float]:
         model = fewshot_jax.load_model(folder)
         some = images[::24]
         answers = (
-            model.scores(some, some)
-            if hasattr(model, "scores")
-            else model.predict_proba(some).max(1)
+            model.predict_proba(some).max(1) if model.is_classifier else model.scores(some, some)
         )
         losses = [line["loss"] for line in Run(folder, {}, RunOptions()).metrics()]
     return [*losses, *answers.ravel().tolist()]

@@ -6,7 +6,7 @@ from fewshot_jax._runtime import lazy
 
 if TYPE_CHECKING:
     from fewshot_jax import losses, mcr, optim
-    from fewshot_jax.embedding.loading import load_model
+    from fewshot_jax.embedding.model_file import load_model
     from fewshot_jax.errors import FewshotError
     from fewshot_jax.estimators.classifier import MCRClassifier
     from fewshot_jax.estimators.correlation import MaximalCorrelation
@@ -37,7 +37,7 @@ __getattr__ = lazy.names(
         "MCRRegressor": "estimators.regressor",
         "MaximalCorrelation": "estimators.correlation",
         "evaluate": "evaluation.embeddings",
-        "load_model": "embedding.loading",
+        "load_model": "embedding.model_file",
         "train": "training.api",
         **{name: name for name in ("losses", "mcr", "optim")},
     },

@@ -64,7 +64,7 @@ def as_on_an_accelerator(monkeypatch):
 
     def forget_programs():
         task._compile_once.cache_clear()
-        batches.embed_batch.clear_cache()
+        batches.embed_pixels.clear_cache()
 
     def switch():
         monkeypatch.setattr(backend, "is_cpu", lambda: False)

@@ -17,7 +17,7 @@ from experiments.lab import NOT_MEASURED, Lab, Outputs, Record
 from fewshot_jax import MCRClassifier
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.embedding.loading import load_oneshot_model
+from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.reporting.tables import Table
 
 Data = tuple[np.ndarray, np.ndarray]
@@ -31,7 +31,7 @@ def _mnist(side: int) -> Data:
 
 
 def _embedded(name: str, count: int) -> Data:
-    model = replace(load_oneshot_model(None), views=1)
+    model = replace(load_encoder(None), views=1)
     data = open_source(name).load("train", model.preprocessing)
     return model.embed_prepared(data.images[:count]), data.labels[:count]
 

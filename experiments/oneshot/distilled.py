@@ -18,7 +18,7 @@ from fewshot_jax import load_model, losses, train
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import splits
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.evaluation import verification
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.models.modes import TrainingRows
@@ -68,7 +68,7 @@ def _folder(*recipes: SiameseRecipe) -> Path:
     return Path("runs/experiments", f"distilled-{tag}")
 
 
-def _finished(model: OneShotModel, recipe: SiameseRecipe) -> OneShotModel:
+def _finished(model: Model, recipe: SiameseRecipe) -> Model:
     split = _split()
     model = replace(whitened(model, split.train, recipe.whiten), views=recipe.views)
     embeddings = model.embed_prepared(split.held_out.images)
@@ -78,14 +78,14 @@ def _finished(model: OneShotModel, recipe: SiameseRecipe) -> OneShotModel:
 
 
 @cache
-def _teacher(recipe: SiameseRecipe) -> OneShotModel:
+def _teacher(recipe: SiameseRecipe) -> Model:
     data = _split().train
     task = siamese_task(recipe, data)._replace(module=Residual())
     model = encoder(recipe, data, train(**task._asdict(), out=_folder(recipe)))
     return _finished(replace(model, network=task.module), recipe)
 
 
-def _student(teacher_recipe: SiameseRecipe, recipe: SiameseRecipe) -> OneShotModel:
+def _student(teacher_recipe: SiameseRecipe, recipe: SiameseRecipe) -> Model:
     data, teacher = _split().train, _teacher(teacher_recipe)
 
     def target(images: Array) -> Array:
@@ -98,7 +98,7 @@ def _student(teacher_recipe: SiameseRecipe, recipe: SiameseRecipe) -> OneShotMod
     return _finished(replace(encoder(recipe, data, trained), variables=own), recipe)
 
 
-def _measure(make: Callable[[], OneShotModel]) -> Record:
+def _measure(make: Callable[[], Model]) -> Record:
     model, data = make(), _split().held_out
     found = by_protocol(model.compare, model.embed_prepared(data.images), data, 20, count=_TRIALS)
     named = {f"validation {protocol}": each.summary for protocol, each in found.items()}
@@ -108,7 +108,7 @@ def _measure(make: Callable[[], OneShotModel]) -> Record:
 def build(lab: Lab) -> Outputs:
     teacher, student = (r.updated(steps=4) if lab.smoke else r for r in (TEACHER, STUDENT))
     code = partial(dependence.behaviour, TEACHER)
-    plan: dict[str, tuple[str, Any, Callable[[], OneShotModel]]] = {
+    plan: dict[str, tuple[str, Any, Callable[[], Model]]] = {
         "shipped": ("the shipped encoder, by `best`", load_model().fingerprint, load_model),
         "teacher": ("residual, 12 convolutions", teacher.flat(), partial(_teacher, teacher)),
         "student": (

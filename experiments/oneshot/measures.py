@@ -7,8 +7,8 @@ from typing import Any
 
 from fewshot_jax.data import splits
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.embedding.loading import load_model
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.model import Model
+from fewshot_jax.embedding.model_file import load_model
 from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.embeddings import by_protocol, evaluate
 from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
@@ -19,7 +19,7 @@ from fewshot_jax.training.settings import RunOptions
 _TRIALS = 20_000
 
 
-def official(model: OneShotModel) -> dict[str, float]:
+def official(model: Model) -> dict[str, float]:
     runs = open_source("omniglot").load("runs", model.preprocessing)
     return trials.outcome(
         model.compare, model.embed_prepared(runs.images), trials.official(runs)
@@ -30,7 +30,7 @@ def on_test_alphabets(folder: Path) -> dict[str, Any]:
     return of_model(load_model(folder))
 
 
-def of_model(model: OneShotModel) -> dict[str, Any]:
+def of_model(model: Model) -> dict[str, Any]:
     eval20 = open_source("omniglot").load("evaluation", model.preprocessing)
     in_runs, embeddings = (
         splits.omniglot_splits(eval20)["eval10"],
@@ -63,7 +63,7 @@ def also_on_digits(folder: Path) -> dict[str, Any]:
     }
 
 
-def evaluation(model: OneShotModel) -> dict[str, Any]:
+def evaluation(model: Model) -> dict[str, Any]:
     """The results of `eval-oneshot`."""
     with tempfile.TemporaryDirectory() as folder:
         options = RunOptions(Path(folder), report=False)

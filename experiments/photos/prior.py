@@ -7,7 +7,7 @@ import numpy as np
 from experiments.photos import samples
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.embedding.loading import PHOTO_CALIBRATION
+from fewshot_jax.embedding.model_file import PHOTO_CALIBRATION
 from fewshot_jax.evaluation import verification
 from fewshot_jax.evaluation.calibration import PHOTO_PRIOR, Calibration
 from fewshot_jax.open_set.views import Views

@@ -13,7 +13,7 @@ from experiments.mcr import fashion
 from fewshot_jax import load_model
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import folders
-from fewshot_jax.embedding.loading import load_oneshot_model
+from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.embedding.pretrained import DEFAULT
 from fewshot_jax.gallery import reading
 from fewshot_jax.open_set.rule import Encoder
@@ -60,6 +60,6 @@ def pool(name: str, half: int = 1, encoder: Encoder | None = None) -> Pool:
     found = embedded(name)
     data = Dataset.named(found["x"], found["labels"])
     classes = np.arange(half, len(data.class_names), 2)
-    encoder = Encoder.of(load_oneshot_model(DEFAULT)) if encoder is None else encoder
+    encoder = Encoder.of(load_encoder(DEFAULT)) if encoder is None else encoder
     asked = found["asked"] if found["asked"].any() else None
     return Pool(found["x"], data, [classes], encoder, asked, found["views"])

@@ -13,10 +13,14 @@ def is_cpu() -> bool:
 @functools.cache
 def fastest_type() -> str:
     """bfloat16 where the devices multiply it themselves; elsewhere it is slower than float32."""
-    if not is_cpu():
-        return "bfloat16"
-    info = Path("/proc/cpuinfo")
-    return "bfloat16" if info.exists() and "avx512_bf16" in info.read_text() else "float32"
+    if is_cpu():
+        info = Path("/proc/cpuinfo")
+        native = info.exists() and "avx512_bf16" in info.read_text()
+    else:
+        # NVIDIA's have it from compute capability 8, AMD's from gfx908, and every TPU has it.
+        capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+        native = not capability.startswith(("5.", "6.", "7.", "gfx900", "gfx906", "gfx10"))
+    return "bfloat16" if native else "float32"
 
 
 def description() -> str:

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +16,69 @@ import safetensors.numpy
 
 from fewshot_jax.errors import FewshotError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Arrays = dict[str, np.ndarray]
 
 
 @contextlib.contextmanager
-def _claimed(partial: Path, wait: bool) -> Iterator[None]:
-    """Hold a partial file's lock, which dies with its process, and leave neither file behind."""
+def _claimed(scratch: Path, wait: bool) -> Iterator[None]:
+    """Hold a scratch folder's lock, which dies with its process, and leave neither behind."""
     import filelock
 
-    lock = partial.with_suffix(".lock")
+    lock = scratch.with_suffix(".lock")
     held = filelock.FileLock(lock).acquire(blocking=wait)
     try:
         with held:
             yield
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         lock.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put this path in the error of a failed write. That of a full disk would name no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """Yields a file to fill, which then replaces `path` in one step: a crash loses nothing.
 
-    It also clears away what killed writes have left in the same folder.
+    The file lies in a scratch folder, with any temporary files that its writer makes beside it.
+    The scratch folders that killed writes have left are cleared away first.
     """
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
-        with contextlib.suppress(OSError), _claimed(left, wait=False):  # Busy, or not ours.
-            pass
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    with _claimed(partial, wait=True):
-        partial.touch()
-        partial.chmod(mode := (path if path.exists() else partial).stat().st_mode)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)  # safetensors may have put a private file in its place.
-        partial.replace(path)
+    target = path.resolve()
+    scratch = target.with_name(f".{uuid.uuid4().hex}.saving")
+    with naming(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for left in target.parent.glob(f".{'[0-9a-f]' * 32}.saving"):
+            with contextlib.suppress(OSError), _claimed(left, wait=False):  # Busy, or not ours.
+                pass
+        with _claimed(scratch, wait=True):
+            scratch.mkdir(0o700)
+            partial = scratch / "partial"
+            partial.touch()
+            mode = (target if target.exists() else partial).stat().st_mode
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.chmod(mode)
+            partial.replace(target)
+
+
+def require_replaceable(
+    path: Path, kind: str, is_one: Callable[[Path], bool] | None = None
+) -> None:
+    """Refuse to write over anything but an empty file, or one of the same kind."""
+    if not path.exists():
+        return
+    is_one = is_one or (lambda file: metadata(file).get("kind") == kind)
+    if not path.is_file() or (path.stat().st_size and not is_one(path)):
+        raise FewshotError(f"{path} exists and is not a {kind}. Choose another name.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -78,7 +103,7 @@ def digest(header: Any, arrays: Mapping[str, np.ndarray]) -> str:
     total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         total.update(f"{name}{array.dtype}{array.shape}".encode())
-        total.update(array.ravel().data)
+        total.update(array.ravel().view(np.uint8).data)
     return total.hexdigest()
 
 
@@ -90,8 +115,19 @@ def require_known_version(version: int, path: Path) -> None:
         )
 
 
-def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any]) -> str:
-    """Write a safetensors file that `load` can check. Returns its checksum."""
+def save(
+    path: Path,
+    kind: str,
+    header: dict[str, Any],
+    arrays: Mapping[str, Any],
+    overwrite: bool = False,
+) -> str:
+    """Write a safetensors file that `load` can check, and return its checksum.
+
+    Without `overwrite`, it replaces only a file of the same kind.
+    """
+    if not overwrite:
+        require_replaceable(path, kind)
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     about = {
         "kind": kind,
@@ -103,7 +139,7 @@ def save(path: Path, kind: str, header: dict[str, Any], arrays: Mapping[str, Any
         try:
             safetensors.numpy.save_file(tensors, partial, about)
         except safetensors.SafetensorError as error:
-            raise OSError(f"{path} cannot be written ({error})") from error
+            raise OSError(str(error)) from error
     return about["sha256"]
 
 
@@ -125,10 +161,11 @@ def metadata(path: Path) -> dict[str, str]:
 
 def load(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
     """The header and arrays of a file of this kind, or an error that says what is wrong with it."""
-    return load_with_metadata(path, kind)[:2]
+    return load_whole(path, kind)[:2]
 
 
-def load_with_metadata(path: Path, kind: str) -> tuple[dict[str, Any], Arrays, dict[str, str]]:
+def load_whole(path: Path, kind: str) -> tuple[dict[str, Any], Arrays, int, str]:
+    """`load`, with the format version and the checksum."""
     if not path.is_file():
         raise FewshotError(f"There is no {kind} file at {path}.")
     try:
@@ -147,4 +184,4 @@ def load_with_metadata(path: Path, kind: str) -> tuple[dict[str, Any], Arrays, d
         raise _damaged(path, kind, error) from error
     if digest(header, arrays) != checksum:
         raise _damaged(path, kind, "its checksum does not match")
-    return header, arrays, about
+    return header, arrays, int(about["format_version"]), checksum

@@ -11,7 +11,7 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
 
 if TYPE_CHECKING:
-    from fewshot_jax.embedding.classifier import Classifier
+    from fewshot_jax.embedding.model import Model
     from fewshot_jax.gallery.gallery import Gallery
 
 
@@ -36,17 +36,16 @@ def update(given: OnGallery, change: Callable[[Any], object]) -> None:
     terminal.note(describe(given.gallery, gallery))
 
 
-def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Classifier":
+def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Model":
     """With `encoder`, refuse a gallery that another made."""
     from fewshot_jax._runtime import storage
-    from fewshot_jax.embedding.classifier import Classifier
-    from fewshot_jax.embedding.loading import for_galleries, load_model
+    from fewshot_jax.embedding.model_file import for_galleries, load_model
     from fewshot_jax.gallery.gallery import Gallery
 
     if not path.is_dir() and storage.metadata(path).get("kind") != "model":
         return Gallery.load(path, encoder, precision=precision)
     model = load_model(path)
-    if not isinstance(model, Classifier):
+    if not model.is_classifier:
         raise FewshotError(
             f"{path} is a one-shot encoder, and has no classes. Give it some first: "
             f"fewshot enroll FOLDER --model {path} --out GALLERY"

@@ -34,5 +34,11 @@ def cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]
     columns = {"images": data.images, "labels": data.labels, "drawers": data.drawers}
     names = {"class_names": data.class_names, "alphabets": data.alphabets}
     with contextlib.suppress(OSError):  # A read-only or full data folder only costs time.
-        storage.save(path, "data cache", names, {k: v for k, v in columns.items() if v is not None})
+        storage.save(
+            path,
+            "data cache",
+            names,
+            {k: v for k, v in columns.items() if v is not None},
+            overwrite=True,
+        )
     return data

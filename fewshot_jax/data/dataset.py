@@ -14,14 +14,14 @@ _CHUNK = 256
 class LazyImages:
     """Images that stay on disk. Indexing reads them, as it would from an (n, h, w, c) array."""
 
-    read: Callable[[np.ndarray], np.ndarray]
+    load: Callable[[np.ndarray], np.ndarray]
     rows: np.ndarray
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
-        return self.read(self.rows[index])
+        return self.load(self.rows[index])
 
     def in_memory(self) -> np.ndarray:
         images = np.empty((len(self), *self[:1].shape[1:]), np.uint8)
@@ -80,7 +80,7 @@ class Dataset:
         lazy = isinstance(images, LazyImages)
         return replace(
             self,
-            images=LazyImages(images.read, images.rows[rows]) if lazy else images[rows],  # type: ignore[union-attr]
+            images=LazyImages(images.load, images.rows[rows]) if lazy else images[rows],  # type: ignore[union-attr]
             labels=self.labels[rows],
             drawers=None if self.drawers is None else self.drawers[rows],
             identities=None if self.identities is None else self.identities[rows],

@@ -13,39 +13,51 @@ import numpy as np
 from jax import Array
 
 from fewshot_jax import losses
-from fewshot_jax._runtime import backend
+from fewshot_jax._runtime import backend, terminal
+from fewshot_jax.data import rows
 from fewshot_jax.data.augment import all_orientations
 from fewshot_jax.models.heads import pair_logits
 
-_BATCH_PIXELS, _ACCELERATOR_FACTOR = 48 * 32 * 32, 64
+_BATCH_PIXELS, _ACCELERATOR_DOUBLINGS = 48 * 32 * 32, 6
+_BATCH_NUMBERS, _MAX_BATCH = 1 << 18, 1024
 _BATCHES_A_DEVICE = 16
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def embed_batch(network: nn.Module, views: int, unit: bool, weights: Any, images: Array) -> Array:
+def embed_pixels(network: nn.Module, views: int, unit: bool, weights: Any, images: Array) -> Array:
     """uint8 (n, side, side, c) → (n, views × features), of unit length if `unit`."""
     variables, whitening = weights
     x = images / np.float32(255)
     if views > 1:
         x = all_orientations(x).reshape(-1, *x.shape[1:])
     features: Any = network.apply(variables, x)
-    # Whitening magnifies faint directions, and with them an accelerator's rounding.
-    features = (
-        features if whitening is None else jnp.matmul(features, whitening, precision="highest")
-    )
-    features = losses.normalize(features) / views**0.5 if unit else features
-    return features.reshape(images.shape[0], -1)
+    if whitening is not None:
+        # Whitening magnifies faint directions, and with them an accelerator's rounding.
+        features = jnp.matmul(features, whitening, precision="highest")
+    if unit:
+        features = losses.normalize(features) / views**0.5
+    return features.reshape(images.shape[0], -1) if views > 1 else features
 
 
-def largest_batch(on_a_cpu: int) -> int:
-    """A CPU is fastest on what fits its caches; an accelerator needs far more to be kept busy."""
-    return on_a_cpu if backend.is_cpu() else on_a_cpu * _ACCELERATOR_FACTOR
+def _with_larger(sizes: set[int]) -> list[int]:
+    """A CPU is fastest on what fits its caches, and an accelerator needs far more to be kept busy.
+
+    There the sizes double, so that no batch is mostly padding.
+    """
+    doublings = 0 if backend.is_cpu() else _ACCELERATOR_DOUBLINGS
+    return sorted(sizes | {max(sizes) << count for count in range(doublings + 1)})
 
 
-def batch_sizes(side: int, views: int) -> list[int]:
-    """The only sizes that are compiled, smallest first."""
-    usual = max(_BATCH_PIXELS // side**2, 16 if side <= 128 else 4) // views
-    return sorted({1, max(usual // 8, 1), usual, largest_batch(usual)})
+def sizes_for_images(side: int, views: int) -> list[int]:
+    """The only batch sizes that are compiled, smallest first."""
+    usual = max(_BATCH_PIXELS // side**2, 16 if side <= 128 else 4) // views or 1
+    return _with_larger({1, max(usual // 8, 1), usual})
+
+
+def sizes_for_arrays(example: Any) -> list[int]:
+    """`sizes_for_images`, for rows like those of this batch."""
+    numbers = sum(np.prod(x.shape[1:], dtype=int) for x in jax.tree.leaves(example))
+    return _with_larger({8, int(np.clip(_BATCH_NUMBERS // max(numbers, 1), 16, _MAX_BATCH))})
 
 
 def on_each_device(weights: Any) -> Callable[[Any], Any]:
@@ -60,34 +72,41 @@ def on_each_device(weights: Any) -> Callable[[Any], Any]:
 
 
 def in_batches(
-    embed: Callable[[Any, Any], Any], read: Callable[[slice], Any], count: int, sizes: list[int]
+    program: Callable[[Any, Any], Any],
+    weights_on: Callable[[Any], Any],
+    inputs: Any,
+    sizes: list[int],
+    progress: bool = False,
 ) -> Any:
-    """`embed(device, batch)` over `count` rows. Devices take turns while the host reads on."""
+    """`program(weights, batch)` over all rows. Devices take turns while the host reads on."""
+    count = rows.count(inputs)
+    size = next((size for size in sizes if size >= count), sizes[-1])
     # Each device compiles the program for itself, which only enough batches repay.
-    result, devices = None, jax.local_devices()[: max(count // sizes[-1] // _BATCHES_A_DEVICE, 2)]
-    sizes = (
-        sizes[-1:] if count > sizes[-1] else sizes
-    )  # A last, small batch is not worth compiling.
+    devices = jax.local_devices()[: max(count // size // _BATCHES_A_DEVICE, 2)]
+
+    def batch(start: int) -> Any:
+        part = rows.take(inputs, slice(start, start + size))
+        if start + size <= count:
+            return part
+        return jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), part)
+
+    def allocate(like: Any) -> Any:
+        return jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), like)
+
+    if not count:
+        return allocate(jax.eval_shape(program, weights_on(devices[0]), batch(0)))
+    result = None
     running: collections.deque[tuple[int, Any]] = collections.deque()
-
-    def padded(x: np.ndarray) -> np.ndarray:
-        size = next(size for size in sizes if size >= len(x))
-        return x if size == len(x) else np.resize(x, (size, *x.shape[1:]))
-
-    for start, device in zip(range(0, max(count, 1), sizes[-1]), itertools.cycle(devices)):
-        batch = jax.tree.map(padded, read(slice(start, start + sizes[-1])))
-        outputs = (
-            embed(device, batch)
-            if count
-            else jax.eval_shape(lambda x, d=device: embed(d, x), batch)
-        )
-        if result is None:
-            result = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), outputs)
-        running.append((start, outputs))
-        while count and len(running) > (2 * len(devices) if start + sizes[-1] < count else 0):
-            first, outputs = running.popleft()
-            for whole, part in zip(*map(jax.tree.leaves, (result, outputs)), strict=True):
-                whole[first : first + len(part)] = np.asarray(part)[: count - first]
+    lengthy = progress and count > _BATCHES_A_DEVICE * size
+    with terminal.progress("embedding", count, shown=None if lengthy else False) as show:
+        for start, device in zip(range(0, count, size), itertools.cycle(devices)):
+            running.append((start, program(weights_on(device), batch(start))))
+            while len(running) > (2 * len(devices) if start + size < count else 0):
+                first, outputs = running.popleft()
+                result = allocate(outputs) if result is None else result
+                for whole, part in zip(*map(jax.tree.leaves, (result, outputs)), strict=True):
+                    whole[first : first + size] = np.asarray(part)[: count - first]
+                show(min(first + size, count), "")
     return result
 
 

@@ -1,95 +1,61 @@
-"""A trained classifier of images."""
+"""A classifier's head: from embeddings to class scores, probabilities and `known`."""
 
-import os
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from flax import traverse_util
 
 from fewshot_jax import mcr
-from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.arrays import namespace, widened
-from fewshot_jax.embedding import exporting
-from fewshot_jax.embedding.members import Members
-from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import confidence
 from fewshot_jax.evaluation.calibration import log_softmax, rate_or_default
-from fewshot_jax.open_set.strangers import Neighbourhoods
+
+HEADS = ("hscore", "logloss")
+Arrays = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Classifier(Model):
-    """Names one of `class_names`. Its head is "hscore" or "logloss"."""
+class KnownRule(Protocol):
+    def known(self, features: np.ndarray, answers: np.ndarray, rate: float) -> np.ndarray:
+        """Whether each row is of a trained class, given the number of its best class."""
 
-    sharpness: float | None = None
-    neighbourhoods: Neighbourhoods | None = None
-    members: Members | None = None  # in their place, on a pretrained backbone
-    # Format 1 has none of those, and calls an image known from this probability on.
+    def _asdict(self) -> Arrays:
+        """The arrays that it is stored as."""
+
+
+class ClassCalibration(NamedTuple):
+    """What a classifier's scores mean, as measured on images that it did not train on."""
+
+    sharpness: float | None = None  # the inverse temperature of the softmax
+    rule: KnownRule | None = None
+    # Format 1 has neither, and calls an image known from this probability on.
     known_threshold: float = 0.0
 
-    def class_scores(self, features: np.ndarray) -> np.ndarray:
-        """(n, classes) before calibration: logits, or the paper's posterior made like them."""
-        if self.head == "hscore":
-            posterior = mcr.posterior(features, mcr.LabelModel(**self.head_arrays))
-            # A logarithm for what is well above chance, which also takes negative entries.
-            return namespace(posterior).arcsinh(widened(posterior) * len(self.class_names))
-        return features @ self.head_arrays["table"].T + self.head_arrays["bias"]
 
-    def probabilities(self, features: np.ndarray) -> np.ndarray:
-        """(n, classes) distributions from embeddings."""
-        if self.sharpness is not None:
-            return confidence.probabilities(self.class_scores(features), self.sharpness)
-        if self.head == "hscore":
-            return mcr.onto_simplex(mcr.posterior(features, mcr.LabelModel(**self.head_arrays)))
-        return namespace(features).exp(log_softmax(self.class_scores(features)))
+def class_scores(head: str, arrays: Arrays, features: np.ndarray) -> np.ndarray:
+    """(n, classes) before calibration: logits, or the paper's posterior on a scale like theirs."""
+    if head == "logloss":
+        return features @ arrays["table"].T + arrays["bias"]
+    posterior = mcr.posterior(features, mcr.LabelModel(**arrays))
+    # This is a logarithm for what is well above chance, and it also takes negative entries.
+    return namespace(posterior).arcsinh(widened(posterior) * len(arrays["prior"]))
 
-    def known(self, features: np.ndarray, false_accept_rate: float | None = None) -> np.ndarray:
-        """For each embedding, whether it is of a trained class. The rate is 0.05 by default."""
-        rate = rate_or_default(false_accept_rate)
-        if self.members:
-            return self.members.known(features, rate)
-        if self.neighbourhoods is None:
-            if false_accept_rate is not None:
-                raise FewshotError(
-                    f"{self.name} has format 1, which knows no false-accept rate. Train it again."
-                )
-            second, best = namespace(features).sort(self.probabilities(features))[:, -2:].T
-            return (best >= self.known_threshold) & (best > second)
-        return self.neighbourhoods.known(features, self.class_scores(features).argmax(1), rate)
 
-    def predict_proba(self, images: Any) -> np.ndarray:
-        """(n, classes) distributions, with columns in the order of `class_names`."""
-        return self.probabilities(self.embed(images))
+def probabilities(
+    head: str, arrays: Arrays, calibration: ClassCalibration, features: np.ndarray
+) -> np.ndarray:
+    if calibration.sharpness is not None:
+        return confidence.probabilities(class_scores(head, arrays, features), calibration.sharpness)
+    if head == "hscore":
+        return mcr.onto_simplex(mcr.posterior(features, mcr.LabelModel(**arrays)))
+    return namespace(features).exp(log_softmax(class_scores(head, arrays, features)))
 
-    def predict(self, images: Any) -> np.ndarray:
-        """The best class of each image: a number if the classes are numbers, or else its name."""
-        names = np.array(self.class_names)
-        return (names.astype(int) if self.has_numbered_classes else names)[
-            self.predict_proba(images).argmax(1)
-        ]
 
-    def export_answers(
-        self, path: str | os.PathLike[str], *, false_accept_rate: float | None = None
-    ) -> None:
-        """Write its answers as a `jax.export` file, which runs without this package."""
-
-        def answer(features: Any) -> Any:
-            chances = self.probabilities(features)
-            known = self.known(features, false_accept_rate)
-            return chances, chances.argmax(1), chances.max(1), known
-
-        encoder = exporting.of_images(self)
-        exporting.write(path, exporting.answering(encoder, answer, self.class_names))
-
-    def _own_header(self) -> dict[str, Any]:
-        return {"sharpness": self.sharpness, "known_threshold": self.known_threshold}
-
-    def to_parts(self) -> tuple[dict[str, Any], storage.Arrays]:
-        header, arrays = super().to_parts()
-        own = {
-            "neighbourhoods": self.neighbourhoods._asdict() if self.neighbourhoods else {},
-            "members": self.members.arrays if self.members else {},
-        }
-        return header, arrays | traverse_util.flatten_dict(own, sep="/")
+def known(
+    calibration: ClassCalibration, features: np.ndarray, chances: np.ndarray, rate: float | None
+) -> np.ndarray:
+    if calibration.rule is not None:
+        return calibration.rule.known(features, chances.argmax(1), rate_or_default(rate))
+    if rate is not None:
+        raise FewshotError("A classifier of format 1 knows no false-accept rate. Train it again.")
+    second, best = namespace(chances).sort(chances)[:, -2:].T
+    return (best >= calibration.known_threshold) & (best > second)

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,11 @@ from jax import Array
 from fewshot_jax import losses
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.images.photos import CENTRE
-from fewshot_jax.embedding import batches
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
 
 _SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
-Encoder = tuple[Callable[[Array], Array], jax.ShapeDtypeStruct]  # with what it takes
+Encoder = tuple[Callable[[Array], Array], Any]  # with the shapes that it takes
 # From embeddings to each class's score, and the best one's number, confidence and `known`.
 Answer = Callable[[Any], tuple[Any, Any, Any, Any]]
 
@@ -37,19 +39,24 @@ def _framed(image: Array, size: int, framing: str) -> Array:
     return jnp.round(x + backdrop).clip(0, 255)
 
 
-def of_images(model: Any) -> Encoder:
-    """From pixels of any size; or, where ink is redrawn, from prepared images."""
-    style, network = model.preprocessing, model.network.clone(precision="float32")
-    weights = model.variables, model.head_arrays.get("whitening")
-    count, *sides = jax.export.symbolic_shape("n, height, width")
+def of_model(model: Any) -> Encoder:
+    """From pixels of any size; where ink is redrawn, and for `train`'s models, from `prepare`'s."""
+    if model.backbone:
+        model = replace(model, network=model.network.clone(precision="float32"))
+    embed = partial(model.program, (model.variables, model.head_arrays.get("whitening")))
+    style, (count, *sides) = model.inputs, jax.export.symbolic_shape("n, height, width")
+    if not isinstance(style, Preprocessing) or style.redraws:
+        nothing = model.prepare([]) if isinstance(style, Preprocessing) else style.empty()
+        return embed, jax.tree.map(lambda x: _with_rows(count, x), nothing)
 
-    def embed(images: Array) -> Array:
-        if not style.redraws:
-            images = jax.vmap(lambda image: _framed(image, style.size, style.framing))(images)
-        return batches.embed_batch(network, model.views, model.head == "cosine", weights, images)
+    def frame_and_embed(images: Array) -> Array:
+        return embed(jax.vmap(lambda image: _framed(image, style.size, style.framing))(images))
 
-    shape = count, *((style.size,) * 2 if style.redraws else sides), style.channels
-    return embed, jax.ShapeDtypeStruct(shape, np.uint8)
+    return frame_and_embed, jax.ShapeDtypeStruct((count, *sides, style.channels), np.uint8)
+
+
+def _with_rows(count: Any, x: np.ndarray) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((count, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def of_vectors(width: int) -> Encoder:
@@ -62,20 +69,34 @@ def answering(encoder: Encoder, answer: Answer, names: Sequence[Any]) -> Encoder
     text = np.frombuffer(json.dumps(list(names)).encode(), np.uint8)  # The format has no strings.
 
     def answers(inputs: Array) -> Any:
-        embeddings = embed(inputs)
-        with jax.default_matmul_precision("highest"):
-            found = answer(embeddings)
+        found = answer(embed(inputs))
         keys = "scores", "label", "confidence", "known"
         return dict(zip(keys, found, strict=True), names=jnp.asarray(text))
 
     return answers, takes
 
 
+def _is_export(path: Path) -> bool:
+    try:
+        jax.export.deserialize(bytearray(path.read_bytes()))
+    except Exception:  # The format has no signature, and other files fail in any way.
+        return False
+    return True
+
+
 def write(path: str | os.PathLike[str], program: Encoder) -> None:
-    if (suffix := Path(path).suffix).lower() not in _SUFFIXES:
+    path = Path(path)
+    if path.suffix.lower() not in _SUFFIXES:
         raise FewshotError(
-            f"An export is a jax.export file, not {suffix}: name it {Path(path).stem}.jax."
+            f"An export is a jax.export file, not {path.suffix}: name it {path.stem}.jax."
         )
+    storage.require_replaceable(path, "jax.export file", _is_export)
     function, takes = program
-    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(takes)
-    storage.write_atomically(Path(path), bytes(exported.serialize()))
+    platforms = "cpu", "cuda", "tpu"
+    try:
+        # Accelerators would otherwise multiply float32 at a lower precision.
+        with jax.default_matmul_precision("highest"):
+            exported = jax.export.export(jax.jit(function), platforms=platforms)(takes)
+    except jax.core.InconclusiveDimensionOperation as error:
+        raise FewshotError(f"The module cannot be traced for any batch size: {error}") from error
+    storage.write_atomically(path, bytes(exported.serialize()))

@@ -1,7 +1,8 @@
-"""What every trained model of images has: a network, its preprocessing, and its file."""
+"""The one kind of model: a network, its variables, how it reads inputs, and an optional head."""
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,142 +13,213 @@ import numpy as np
 from flax import traverse_util
 
 from fewshot_jax._runtime import storage
-from fewshot_jax.data import images as image_io
-from fewshot_jax.data.dataset import Images
+from fewshot_jax._runtime.arrays import namespace, unit_rows
+from fewshot_jax.data import rows
+from fewshot_jax.data.dataset import Images, LazyImages
 from fewshot_jax.data.settings import Preprocessing
-from fewshot_jax.embedding import batches, exporting
+from fewshot_jax.embedding import answers, batches, classifier, exporting
+from fewshot_jax.embedding.classifier import ClassCalibration
+from fewshot_jax.embedding.inputs import ArrayInputs, ImageReader, Inputs
 from fewshot_jax.embedding.pretrained import Reference
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.models import networks
+from fewshot_jax.models import modes, networks
+from fewshot_jax.open_set.class_scores import best_classes
 
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
 FILE_NAME = "model.safetensors"
+PathLike = str | os.PathLike[str]
 
 
-class Read(NamedTuple):
+class Embedded(NamedTuple):
     embeddings: np.ndarray
-    prepared: np.ndarray
-    problems: dict[int, str]  # the cause for each unusable image, whose rows are void
-    photographs: np.ndarray  # which are photographs, shown to a model of ink
+    pictures: list[np.ndarray]  # what was kept of each image's prepared pixels
+    problems: dict[int, str]  # the cause for each unusable image, whose rows mean nothing
+    photographs: np.ndarray  # which images are photographs, shown to a model of ink
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Model:
-    """An encoder with its preprocessing, and the classes that it was trained on."""
+    """A network with its weights, as `load_model` and `train` return it.
 
-    network: Any  # a kind that `models.networks` can name
-    preprocessing: Preprocessing
-    class_names: tuple[str, ...]
+    Its `head` compares two embeddings ("cosine", "l1" or "l2"), or names a class ("hscore" or
+    "logloss"). A model from `train` has none, and its embeddings are the module's own outputs.
+    """
+
+    network: Any  # a Flax module
     variables: dict[str, Any]
-    head: str
-    head_arrays: dict[str, np.ndarray]
-    views: int = 1
-    training: dict[str, Any] = field(default_factory=dict)
+    inputs: Inputs
+    head: str | None = None
+    head_arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    calibration: Any = None  # what the head's scores mean; a classifier's is a `ClassCalibration`
+    class_names: tuple[str, ...] = ()  # those that it was trained on
+    views: int = 1  # how many rotations and mirror images of a drawing are embedded and joined
     backbone: Reference | None = None  # the pretrained weights, which its file does not repeat
+    training: dict[str, Any] = field(default_factory=dict)  # the settings that made it
     path: Path | None = None
+    # `train` fills in these three, and no file holds them.
+    loss_variables: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    infer: Any = None  # the jitted module, which a run's models share so that it compiles once
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name}, {self.head} head>"
+        return f"<Model {self.name}, {self.head or 'no'} head>"
 
     @property
     def name(self) -> str:
-        unsaved = self.backbone.name if self.backbone else "(not saved)"
-        return "the shipped encoder" if self.path == SHIPPED else str(self.path or unsaved)
+        if self.path:
+            return "the shipped encoder" if self.path == SHIPPED else str(self.path)
+        return self.backbone.name if self.backbone else f"an unsaved {type(self.network).__name__}"
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.head in classifier.HEADS
 
     @property
     def has_numbered_classes(self) -> bool:
         return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.class_names)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Equal for models that embed and score alike, whatever their calibration."""
-        network = networks.describe(
-            self.network.clone(precision="float32") if self.backbone else self.network
-        )
-        spec = [network, asdict(self.preprocessing), self.head, self.views]
-        return storage.digest([spec, self.backbone and self.backbone.sha256], self._arrays())
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """How a data set should prepare its images for `embed_prepared`."""
+        if isinstance(self.inputs, Preprocessing):
+            return self.inputs
+        *sides, channels = self.inputs.image_shape()
+        return Preprocessing(max(sides), 3 if channels == 3 else 1)
 
-    @cached_property
-    def weights_on(self) -> Any:
-        variables = getattr(self.network, "for_inference", dict)(self.variables)
-        return batches.on_each_device((variables, self.head_arrays.get("whitening")))
-
-    def _embed(self, read: Any, count: int) -> np.ndarray:
-        def embed(device: Any, images: np.ndarray) -> jax.Array:
-            spec = self.network, self.views, self.head == "cosine"
-            return batches.embed_batch(*spec, self.weights_on(device), images)
-
-        sizes = batches.batch_sizes(self.preprocessing.size, self.views)
-        return batches.in_batches(embed, read, count, sizes)
-
-    def embed(self, images: Any) -> np.ndarray:
-        """(n, width) embeddings of a uint8 array (n, h, w[, c]), or of paths or Pillow images."""
-        items = image_io.as_sequence(images)
-        numbers, style = range(len(items)), self.preprocessing
-        if isinstance(items, np.ndarray) or not items:
-            return self._embed(
-                lambda part: image_io.prepare(items[part], style, numbers[part]), len(items)
-            )
-        image_io.require_scale(items, style.white)
-        prepared = image_io.each_prepared(items, style)
-
-        def read(part: slice) -> np.ndarray:
-            return np.stack([next(prepared) for _ in numbers[part]])
-
-        return self._embed(read, len(items))
-
-    def embed_readable(self, images: Any) -> Read:
-        """`embed` that goes on past images which it cannot use."""
-        items, style = image_io.as_sequence(images), self.preprocessing
-        image_io.require_scale(items, style.white)
-        prepared = np.zeros((len(items), style.size, style.size, style.channels), np.uint8)
-        problems, photographs = {}, np.zeros(len(items), bool)
-        work = partial(image_io.prepare_and_judge, style)
-        results = image_io.attempts(work, items, threads=style.framing == "photo")
-
-        def read(part: slice) -> np.ndarray:
-            for index in range(len(items))[part]:
-                if isinstance(result := next(results), FewshotError):
-                    problems[index] = str(result)
-                else:
-                    prepared[index], photographs[index] = result
-            return prepared[part]
-
-        return Read(self._embed(read, len(items)), prepared, problems, photographs)
-
-    def embed_prepared(self, images: Images) -> np.ndarray:
-        """`embed` for images that `prepare` has already been applied to."""
-        return self._embed(images.__getitem__, len(images))
-
-    def prepare(self, images: Any) -> np.ndarray:
-        """The images as the encoder sees them: uint8 (n, size, size, channels)."""
-        return image_io.prepare(images, self.preprocessing)
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the encoder with its weights as a `jax.export` file, for any batch size."""
-        exporting.write(path, exporting.of_images(self))
-
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def stored_arrays(self) -> storage.Arrays:
+        """The weights by name, without those of a pretrained backbone."""
         tree = traverse_util.flatten_dict({**self.variables, "head": self.head_arrays}, sep="/")
         own = ("head/", "params/tuned") if self.backbone else ""
         return {name: np.asarray(array) for name, array in tree.items() if name.startswith(own)}
 
-    def _own_header(self) -> dict[str, Any]:
-        raise NotImplementedError
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for models that embed and score alike, whatever their calibration and precision."""
+        network = self.network.clone(precision="float32") if self.backbone else self.network
+        style = asdict(self.inputs) if isinstance(self.inputs, Preprocessing) else None
+        about = [networks.describe(network), style, self.head, self.views]
+        weights = self.backbone.sha256 if self.backbone else None
+        return storage.digest([about, weights], self.stored_arrays())
 
-    def to_parts(self) -> tuple[dict[str, Any], storage.Arrays]:
-        """The file's header and arrays."""
-        header = {
-            "network": networks.describe(self.network),
-            "preprocessing": asdict(self.preprocessing),
-            "class_names": self.class_names,
-            "head": self.head,
-            "views": self.views,
-            "backbone": self.backbone,
-            "training": self.training,
-        }
-        return header | self._own_header(), self._arrays()
+    @cached_property
+    def program(self) -> Callable[[Any, Any], Any]:
+        """The jitted function from `(variables, whitening)` and a prepared batch to embeddings."""
+        if isinstance(self.inputs, Preprocessing):
+            return partial(batches.embed_pixels, self.network, self.views, self.head == "cosine")
+        infer = self.infer or jax.jit(partial(modes.infer, self.network))
+        return lambda weights, batch: infer(weights[0], batch)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the one file that `load_model` opens."""
-        storage.save(Path(path), "model", *self.to_parts())
+    @cached_property
+    def weights_on(self) -> Callable[[Any], Any]:
+        variables = getattr(self.network, "for_inference", dict)(self.variables)
+        return batches.on_each_device((variables, self.head_arrays.get("whitening")))
+
+    def _run(self, prepared: Any, progress: bool = False) -> Any:
+        if isinstance(self.inputs, Preprocessing):
+            sizes = batches.sizes_for_images(self.inputs.size, self.views)
+        else:
+            sizes = batches.sizes_for_arrays(self.inputs.empty())
+        return batches.in_batches(self.program, self.weights_on, prepared, sizes, progress)
+
+    def _reader(self, inputs: Any, **options: Any) -> Any:
+        if isinstance(self.inputs, ArrayInputs) and not self.inputs.are_images(inputs):
+            return self.inputs.checked(inputs)
+        return ImageReader(inputs, self.inputs, **options)
+
+    def prepare(self, inputs: Any) -> Any:
+        """The inputs as the network takes them: uint8 images, or rows like those of `train`."""
+        return rows.take(self._reader(inputs), slice(None))
+
+    def embed(self, inputs: Any) -> Any:
+        """(n, width) embeddings of image files or uint8 arrays, or of rows like `train`'s."""
+        return self._run(self._reader(inputs))
+
+    def embed_readable(self, inputs: Any, keep: Any = None, progress: bool = False) -> Embedded:
+        """`embed` that goes on past unusable images, and keeps `keep(pixels)` of each."""
+        reader = self._reader(inputs, lenient=True, keep=keep)
+        embeddings = self._run(reader, progress)
+        if isinstance(reader, ImageReader):
+            return Embedded(embeddings, reader.pictures, reader.problems, reader.photographs)
+        return Embedded(embeddings, [], {}, np.zeros(rows.count(reader), bool))
+
+    def embed_prepared(self, images: Images, progress: bool = False) -> Any:
+        """`embed` for a data set's images, which `preprocessing` has been applied to."""
+        if isinstance(self.inputs, Preprocessing):
+            return self._run(images, progress)
+        as_rows = LazyImages(
+            lambda numbers: ImageReader(images[numbers], self.inputs)[:], np.arange(len(images))
+        )
+        return self._run(as_rows, progress)
+
+    def compare(self, queries: np.ndarray, support: np.ndarray) -> np.ndarray:
+        """Scores (e, n, m) between embeddings (e, n, width) and (e, m, width), for e episodes."""
+        if self.head == "cosine":  # The embeddings have unit length already.
+            return queries @ support.mT
+        if self.head in ("l1", "l2"):
+            scores = batches.compare_episodes(self.head, self.head_arrays, queries, support)
+            return namespace(queries).asarray(scores)
+        return unit_rows(queries) @ unit_rows(support).mT
+
+    def scores(self, queries: Any, support: Any) -> np.ndarray:
+        """(queries, support) scores between two sets of inputs; higher is more alike."""
+        return self.compare(self.embed(queries)[None], self.embed(support)[None])[0]
+
+    def _class_head(self) -> tuple[str, storage.Arrays, ClassCalibration]:
+        if not self.is_classifier:
+            raise FewshotError(
+                f"{self.name} is an encoder, and has no classes. Give it some in a gallery first: "
+                "`Gallery(model)`, or `fewshot enroll FOLDER --model MODEL --out GALLERY`."
+            )
+        return str(self.head), self.head_arrays, self.calibration or ClassCalibration()
+
+    def class_scores(self, features: np.ndarray) -> np.ndarray:
+        """A classifier's (n, classes) scores of embeddings, before calibration."""
+        return classifier.class_scores(*self._class_head()[:2], features)
+
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        """A classifier's (n, classes) distributions, from embeddings."""
+        return classifier.probabilities(*self._class_head(), features)
+
+    def known(self, features: np.ndarray, false_accept_rate: float | None = None) -> np.ndarray:
+        """For each embedding, whether it is of a trained class. The rate is 0.05 by default."""
+        chances = self.probabilities(features)
+        return classifier.known(self._class_head()[2], features, chances, false_accept_rate)
+
+    def predict_proba(self, images: Any) -> np.ndarray:
+        """A classifier's (n, classes) distributions, in the order of `class_names`."""
+        return classifier.probabilities(*self._class_head(), self.embed(images))
+
+    def predict(self, images: Any) -> np.ndarray:
+        """The best class of each image: a number if the classes are numbers, or else its name."""
+        best = np.array(self.class_names)[self.predict_proba(images).argmax(1)]
+        return best.astype(int) if self.has_numbered_classes else best
+
+    def match(
+        self, embeddings: np.ndarray, false_accept_rate: float | None, runners_up: int
+    ) -> list[answers.Prediction]:
+        """A classifier's answers, in the form that a gallery gives them."""
+        count = min(1 + runners_up, len(self.class_names))
+        best, chances = best_classes(self.probabilities(embeddings), count)
+        known = self.known(embeddings, false_accept_rate)
+        return answers.predictions(self.class_names, best, chances, known, best[:, :0])
+
+    def save(self, path: PathLike) -> None:
+        """Write the file that `load_model` opens. Your own module is not in it: pass that again."""
+        from fewshot_jax.embedding.model_file import to_parts
+
+        storage.save(Path(path), "model", *to_parts(self))
+
+    def export(self, path: PathLike) -> None:
+        """Write the encoder with its weights as a `jax.export` file, for any batch size."""
+        exporting.write(path, exporting.of_model(self))
+
+    def export_answers(self, path: PathLike, *, false_accept_rate: float | None = None) -> None:
+        """Write a classifier's answers as a `jax.export` file, which runs without this package."""
+
+        def answer(features: Any) -> Any:
+            chances = self.probabilities(features)
+            known = self.known(features, false_accept_rate)
+            return chances, chances.argmax(1), chances.max(1), known
+
+        encoder = exporting.of_model(self)
+        exporting.write(path, exporting.answering(encoder, answer, self.class_names))

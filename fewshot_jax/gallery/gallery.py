@@ -25,7 +25,6 @@ from fewshot_jax.gallery.examples import Columns, Examples, Label
 from fewshot_jax.open_set.rule import Encoder, Rule
 
 if TYPE_CHECKING:
-    from fewshot_jax.embedding.embedder import Embedder
     from fewshot_jax.embedding.model import Model
     from fewshot_jax.gallery.audit import Audit
 
@@ -48,7 +47,7 @@ class Gallery:
     """
 
     def __init__(
-        self, model: "Model | Embedder | PathLike | None" = None, *, precision: str = "fastest"
+        self, model: "Model | PathLike | None" = None, *, precision: str = "fastest"
     ) -> None:
         """Without a `model`, the examples choose one. `precision` is a pretrained backbone's."""
         self._precision = precision
@@ -57,12 +56,16 @@ class Gallery:
         self._sources: list[Any] | None = [] if model is None else None
 
     def _use(self, model: Any) -> None:
-        from fewshot_jax.embedding.loading import load_encoder
+        from fewshot_jax.embedding.model_file import load_encoder
 
         model = load_encoder(model, self._precision)
-        own = hasattr(model, "no_examples")
+        own = hasattr(model.inputs, "leaves")
         self._begin(
-            model, model.name, model.no_examples() if own else reading.images(model, [], [])
+            model,
+            model.name,
+            {"embeddings": model.embed(model.inputs.empty())}
+            if own
+            else reading.images(model, [], []),
         )
 
     def _begin(self, model: Any, name: str, empty: Columns) -> Self:
@@ -76,7 +79,7 @@ class Gallery:
 
     @cached_property
     def _backbone(self) -> Any:
-        from fewshot_jax.embedding.loading import load_encoder
+        from fewshot_jax.embedding.model_file import load_encoder
         from fewshot_jax.embedding.pretrained import DEFAULT
 
         return load_encoder(DEFAULT, self._precision)
@@ -322,7 +325,6 @@ class Gallery:
     def export_answers(self, path: PathLike, *, false_accept_rate: float | None = None) -> None:
         """Write `predict` as a `jax.export` file, which runs without this package."""
         from fewshot_jax.embedding import exporting
-        from fewshot_jax.embedding.loading import require_images
 
         self._settle()
         rule, rate = self._rule, rate_or_default(false_accept_rate)
@@ -338,7 +340,7 @@ class Gallery:
             return scores, best[:, 0], confidences[:, 0], known
 
         vectors = exporting.of_vectors(self._examples.width)
-        encoder = exporting.of_images(require_images(self.model)) if self.model else vectors
+        encoder = exporting.of_model(self.model) if self.model else vectors
         exporting.write(path, exporting.answering(encoder, answer, list(self.classes)))
 
     def audit(self) -> "Audit":
@@ -365,8 +367,10 @@ class Gallery:
         """Write the gallery. Without `overwrite`, refuse to drop examples that it never had."""
         path = Path(path).resolve()
         self._settle()
+        from fewshot_jax.embedding.model_file import to_parts
+
         model, rule = (
-            self.model.to_parts() if self.model else None,
+            to_parts(self.model) if self.model else None,
             self._rule.arrays() if self.labels else {},
         )
         contents = gallery_file.Contents(
@@ -385,7 +389,7 @@ class Gallery:
     def load(
         cls,
         path: PathLike,
-        model: "Model | Embedder | PathLike | None" = None,
+        model: "Model | PathLike | None" = None,
         *,
         module: Any = None,
         precision: str = "fastest",
@@ -397,12 +401,12 @@ class Gallery:
         contents, checksum = gallery_file.read(Path(path))
         own = None
         if contents.model or model is not None:  # Vectors alone need no JAX.
-            from fewshot_jax.embedding.loading import from_parts, load_encoder
+            from fewshot_jax.embedding.model_file import from_parts, load_encoder
 
             asked = None if model is None else load_encoder(model)
-            module = module or getattr(asked, "module", None)
+            module = module or getattr(asked, "network", None)
             if contents.model:
-                own = from_parts(*contents.model, None, module, getattr(asked, "backbone", None))
+                own = from_parts(*contents.model, module, None, getattr(asked, "backbone", None))
                 own = load_encoder(own, precision)
             if asked and asked.fingerprint != (found := own.fingerprint if own else "no model"):
                 raise FewshotError(
@@ -420,9 +424,7 @@ class Gallery:
 
     @classmethod
     @contextlib.contextmanager
-    def updating(
-        cls, path: PathLike, model: "Model | Embedder | PathLike | None" = None
-    ) -> Iterator[Self]:
+    def updating(cls, path: PathLike, model: "Model | PathLike | None" = None) -> Iterator[Self]:
         """Open or start a gallery, and save it unless the block fails. Other updates wait."""
         with gallery_file.lock(Path(path)):
             gallery = cls.load(path, model) if Path(path).exists() else cls(model)

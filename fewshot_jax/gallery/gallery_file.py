@@ -11,7 +11,7 @@ from fewshot_jax.open_set import rule
 
 
 class Contents(NamedTuple):
-    model: tuple[dict[str, Any], storage.Arrays] | None
+    model: Any
     model_name: str
     examples: Examples
     calibration: Examples
@@ -60,13 +60,13 @@ def _from_format_1(header: dict[str, Any], arrays: storage.Arrays) -> None:
 
 def read(path: Path) -> tuple[Contents, str]:
     """With the file's checksum."""
-    header, arrays, about = storage.load_with_metadata(path, "gallery")
-    if about["format_version"] == "1":
+    header, arrays, version, checksum = storage.load_whole(path, "gallery")
+    if version == 1:
         _from_format_1(header, arrays)
     examples, calibration = (
         Examples(**header[name], columns=_inside(name, arrays))
         for name in ("examples", "calibration")
     )
-    model = header["model"] and (header["model"], _inside("model", arrays))
+    model = header["model"] and (header["model"], _inside("model", arrays), version)
     fitted = _inside("rule", arrays) if header["rule"] == rule.REVISION else {}
-    return Contents(model, header["model_name"], examples, calibration, fitted), about["sha256"]
+    return Contents(model, header["model_name"], examples, calibration, fitted), checksum

@@ -64,11 +64,14 @@ def images(model: Any, items: Any, with_views: Sequence[bool]) -> Columns:
     """Of all the images, or of none."""
     if model.backbone:
         return photographs(model, items, with_views)
-    read = model.embed_readable(items)
+    read = model.embed_readable(items, np.copy)
     _require_usable(list(read.problems.values()))
     if 2 * read.photographs.sum() > len(items):
         raise FewshotError(
             f"These are photographs, and {model.name} reads only drawings. Enrol them in a new "
             "gallery and name no model: it will choose one that can read them."
         )
-    return {"embeddings": read.embeddings, "images": read.prepared}
+    return {
+        "embeddings": read.embeddings,
+        "images": np.array(read.pictures, np.uint8).reshape(-1, *model.prepare([]).shape[1:]),
+    }

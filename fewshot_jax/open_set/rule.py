@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from fewshot_jax.open_set.decision import GRID, Decision, Prior, Statistic, deci
 from fewshot_jax.open_set.metric import Learned, Metric, Whitened, whitened
 from fewshot_jax.open_set.probes import Scorer
 from fewshot_jax.open_set.views import Views
-
-if TYPE_CHECKING:
-    from fewshot_jax.embedding.one_shot import OneShotModel
 
 # Raise this when a rule's arrays change their meaning: stored ones are then fitted again.
 REVISION = 1
@@ -28,8 +25,8 @@ class Encoder(NamedTuple):
     head: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # unless it is the cosine
 
     @classmethod
-    def of(cls, model: "OneShotModel") -> Self:
-        return cls(model.calibration, None if model.head == "cosine" else model.compare)
+    def of(cls, model: Any) -> Self:
+        return cls(model.calibration, model.compare if model.head in ("l1", "l2") else None)
 
     def _scale(self, width: int) -> Callable[[np.ndarray], np.ndarray]:
         """From the model's scores to those of a cosine."""

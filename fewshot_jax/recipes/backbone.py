@@ -3,11 +3,9 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import numpy as np
 import optax
 from jax import Array
@@ -18,15 +16,15 @@ from fewshot_jax._runtime import terminal
 from fewshot_jax.data import samplers
 from fewshot_jax.data.dataset import Dataset, LazyImages
 from fewshot_jax.data.images import photos
-from fewshot_jax.embedding import batches
-from fewshot_jax.embedding.loading import load_oneshot_model
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.inputs import ArrayInputs
+from fewshot_jax.embedding.model import Model
+from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.recipes.settings import BackboneRecipe
 from fewshot_jax.training.step import Weights
 from fewshot_jax.training.task import Task
 
-_CHUNK, _BATCH = 64, 4
+_CHUNK = 64
 MAX_IMAGES_WITH_VIEWS, _MAX_CACHED_IMAGES = 2000, 100_000
 _RADIUS = 30**0.5
 
@@ -51,9 +49,9 @@ class _CosineSoftmax(nn.Module):
         return losses.cosine_softmax_loss(f, labels, table, scale=_RADIUS**2, margin=0)
 
 
-def start(recipe: BackboneRecipe, white: float | None) -> OneShotModel:
+def start(recipe: BackboneRecipe, white: float | None) -> Model:
     """The backbone, with a copy of its last blocks to tune."""
-    model = load_oneshot_model(recipe.backbone, recipe.precision)
+    model = load_encoder(recipe.backbone, recipe.precision)
     if not model.backbone or model.network.tuned:
         raise FewshotError(
             f"--backbone takes a hub id or a folder of DINOv2 weights, not {model.name}."
@@ -67,21 +65,10 @@ def start(recipe: BackboneRecipe, white: float | None) -> OneShotModel:
         model.network.clone(tuned=recipe.blocks),
         model.preprocessing.updated(white=white),
     )
-    return replace(model, network=network, preprocessing=style, variables={"params": params})
+    return replace(model, network=network, inputs=style, variables={"params": params})
 
 
-@partial(jax.jit, static_argnums=0)
-def _apply(network: Any, variables: Any, inputs: Array) -> Any:
-    return network.apply(
-        variables, inputs / np.float32(255) if inputs.dtype == np.uint8 else inputs
-    )
-
-
-def _sizes() -> list[int]:
-    return [_BATCH, batches.largest_batch(_BATCH)]
-
-
-def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cached:
+def cache(model: Model, data: Dataset, with_views: bool = False) -> Cached:
     network, size = model.network.clone(part="frozen"), model.preprocessing.size
     if network.tuned and len(data) > _MAX_CACHED_IMAGES:
         raise FewshotError(f"Tuning takes at most {_MAX_CACHED_IMAGES:,} images: pass --samples.")
@@ -89,10 +76,7 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
     features: list[np.ndarray] = []
     tokens = None
 
-    def embed(device: Any, images: np.ndarray) -> Any:
-        found = _apply(network, model.weights_on(device)[0], images)
-        return found if network.tuned else found[:1]
-
+    frozen = replace(model, network=network, head=None)
     with terminal.progress("embedding", len(data)) as show:
         for first in range(0, len(data), _CHUNK):
             images = data.images[first : first + _CHUNK]
@@ -100,7 +84,7 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
                 images = np.concatenate(
                     [[x, *photos.views(Image.fromarray(x), size)] for x in images]
                 )
-            found, *more = batches.in_batches(embed, images.__getitem__, len(images), _sizes())
+            found, *more = frozen.embed_prepared(images)[: 2 if network.tuned else 1]
             features.append(found)
             for part in more:
                 if tokens is None:
@@ -114,13 +98,11 @@ def cache(model: OneShotModel, data: Dataset, with_views: bool = False) -> Cache
     return Cached(np.concatenate(features), tokens, data.labels.repeat(copies), whole)
 
 
-def _top(model: OneShotModel) -> dict[str, Any]:
+def _top(model: Model) -> dict[str, Any]:
     return {"params": {k: v for k, v in model.variables["params"].items() if k.startswith("tuned")}}
 
 
-def task(
-    recipe: BackboneRecipe, model: OneShotModel, cached: Cached, loss: str
-) -> tuple[Task, Any]:
+def task(recipe: BackboneRecipe, model: Model, cached: Cached, loss: str) -> tuple[Task, Any]:
     """Batches hold two images or views of each class. Returns the initial variables too."""
     data = Dataset.named(cached.labels, cached.labels)
     data = data if data.counts.min() > 1 else data.take(np.arange(len(data)).repeat(2))
@@ -153,7 +135,7 @@ def task(
     ), _top(model)
 
 
-def tuned(model: OneShotModel, trained: Weights) -> OneShotModel:
+def tuned(model: Model, trained: Weights) -> Model:
     return replace(
         model, variables={"params": model.variables["params"] | trained.variables["params"]}
     )
@@ -164,12 +146,8 @@ def features(model: Any, cached: Cached, rows: Any = slice(None)) -> np.ndarray:
     if cached.tokens is None:
         return cached.features[rows]
     rows, top = np.arange(len(cached.labels))[rows], model.network.clone(part="tuned")
-    weights_on = batches.on_each_device(_top(model))
-
-    def embed(device: Any, tokens: np.ndarray) -> Array:
-        return _apply(top, weights_on(device), tokens)
-
-    found = batches.in_batches(
-        embed, lambda part: np.asarray(cached.tokens[rows[part]]), len(rows), _sizes()
+    tokens = LazyImages(lambda some: np.asarray(cached.tokens[some]), rows)
+    found = Model(network=top, variables=_top(model), inputs=ArrayInputs.of(tokens[:1])).embed(
+        tokens
     )
     return np.concatenate([cached.features[rows], found], 1)

@@ -1,4 +1,4 @@
-"""From trained weights to a `Classifier`: its g, its confidence, and what it calls known."""
+"""From trained weights to a `Model`: its g, its confidence, and what it calls known."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from fewshot_jax import mcr
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.embedding.classifier import Classifier
+from fewshot_jax.embedding.classifier import ClassCalibration
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import confidence
 from fewshot_jax.models.cnn import Encoder
@@ -24,7 +25,7 @@ def _sample(data: Dataset, count: int) -> Dataset:
     return data.where(splits.stratified(data, count))
 
 
-def finite_features(model: Classifier, data: Dataset) -> np.ndarray:
+def finite_features(model: Model, data: Dataset) -> np.ndarray:
     features = model.embed_prepared(data.images)
     if not np.isfinite(features).all():
         raise FewshotError("The model gives NaN or infinite scores, so no accuracy can be stated.")
@@ -45,11 +46,11 @@ def build(
     calibration: Dataset | None,
     trained: Weights,
     training: dict[str, Any],
-) -> Classifier:
+) -> Model:
     """The model. Without `calibration` images, only its best class can be relied on."""
-    model = Classifier(
+    model = Model(
         network=Encoder(recipe.architecture),
-        preprocessing=recipe.preprocessing,
+        inputs=recipe.preprocessing,
         class_names=train.class_names,
         variables=trained.variables,
         head=loss,
@@ -75,10 +76,8 @@ def build(
     splices = strangers.spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
     voids = strangers.void_images(recipe.preprocessing)
     made = np.split(model.embed_prepared(np.concatenate([splices, voids])), [len(splices)])
-    return replace(
-        model,
-        sharpness=confidence.fit_sharpness(model.class_scores(unseen_features), unseen.labels),
-        neighbourhoods=strangers.fit(
-            (features, sample.labels), (unseen_features, unseen.labels), len(prior), *made
-        ),
+    sharpness = confidence.fit_sharpness(model.class_scores(unseen_features), unseen.labels)
+    rule = strangers.fit(
+        (features, sample.labels), (unseen_features, unseen.labels), len(prior), *made
     )
+    return replace(model, calibration=ClassCalibration(sharpness, rule))

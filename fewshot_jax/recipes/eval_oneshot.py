@@ -11,7 +11,7 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.baselines import pixel_distance
@@ -46,7 +46,7 @@ class _Embedded(NamedTuple):
         return np.asarray(self.raw.images).reshape(len(self.raw), -1)
 
 
-def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
+def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
     """The images for the model, the same ones raw, and a sentence on which they are."""
     raw_style = Preprocessing(
         min(max(source.side, 4), 105 if source.kind == "ink" else 48), source.channels
@@ -74,7 +74,7 @@ def _load(model: OneShotModel, source: Source, split: str) -> tuple[Dataset, Dat
     return prepared, raw, f"{len(raw):,} images of {len(raw.class_names)} classes{text}"
 
 
-def _embed(model: OneShotModel, prepared: Dataset, raw: Dataset) -> _Embedded:
+def _embed(model: Model, prepared: Dataset, raw: Dataset) -> _Embedded:
     embeddings = np.empty((len(raw), model.embed([]).shape[1]), np.float32)
     with terminal.progress("embedding", len(raw)) as show:
         step = min(_PROGRESS_PIXELS // model.preprocessing.size**2, 1024)
@@ -85,7 +85,7 @@ def _embed(model: OneShotModel, prepared: Dataset, raw: Dataset) -> _Embedded:
     return _Embedded(raw.in_memory(), embeddings)
 
 
-def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
+def _unknowns(model: Model, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
     if model.calibration is None:  # A backbone that nothing has measured.
         return {}
     results: dict[str, Any] = {"verification": {}, "open_set": {}}
@@ -107,7 +107,7 @@ def _unknowns(model: OneShotModel, part: _Embedded, spec: Evaluation, ways: int)
 
 
 def evaluate_oneshot(
-    model: OneShotModel, source: Source, spec: Evaluation, options: RunOptions
+    model: Model, source: Source, spec: Evaluation, options: RunOptions
 ) -> dict[str, Any]:
     """Run every protocol that the data allows, and fill the run's folder. Returns the results."""
     if spec.views and spec.views != model.views:

@@ -13,8 +13,8 @@ from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
 from fewshot_jax.data.splits import Split
-from fewshot_jax.embedding.loading import load_model
 from fewshot_jax.embedding.model import Model
+from fewshot_jax.embedding.model_file import load_model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.recipes.settings import BackboneRecipe, Recipe
 from fewshot_jax.reporting import sections
@@ -33,7 +33,7 @@ def initial_model(init: str) -> Model:
     model = load_model(None if init == "shipped" else init)
     if getattr(model, "backbone", None):
         raise FewshotError(f"--init: {model.name} is a pretrained backbone. Pass it as --backbone.")
-    if not isinstance(model, Model):
+    if not isinstance(model.inputs, Preprocessing):
         raise FewshotError(
             f"--init: {model.name} comes from `train`. Pass it there, as `variables`."
         )

@@ -9,8 +9,7 @@ import numpy as np
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
-from fewshot_jax.embedding.classifier import Classifier
-from fewshot_jax.embedding.model import FILE_NAME
+from fewshot_jax.embedding.model import FILE_NAME, Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
 from fewshot_jax.recipes import classifier, stages, upgrade
@@ -111,8 +110,8 @@ def report(
     run: Run,
     source: Source,
     split: splits.Split,
-    models: dict[str, Classifier],
-    features: Callable[[Classifier], np.ndarray],
+    models: dict[str, Model],
+    features: Callable[[Model], np.ndarray],
 ) -> dict[str, Any] | None:
     """Score the held-out images, whose `features` each model gives, and fill the run's folder."""
     if run.folder is None:

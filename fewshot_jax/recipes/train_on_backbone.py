@@ -13,12 +13,11 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import photos
 from fewshot_jax.data.sources import Source
-from fewshot_jax.embedding.classifier import Classifier
-from fewshot_jax.embedding.members import Members
-from fewshot_jax.embedding.model import FILE_NAME
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.classifier import ClassCalibration
+from fewshot_jax.embedding.model import FILE_NAME, Model
 from fewshot_jax.evaluation import confidence, verification
 from fewshot_jax.evaluation.calibration import PHOTO_PRIOR
+from fewshot_jax.open_set.members import Members
 from fewshot_jax.recipes import backbone, classifier, stages, train_mcr, train_siamese
 from fewshot_jax.recipes.settings import BackboneClassifier, BackboneEncoder
 from fewshot_jax.training import loop
@@ -53,29 +52,27 @@ def classifiers(recipe: BackboneClassifier, source: Source, options: RunOptions)
         data = {"train": train, "unseen": unseen, "held out": split.held_out}[part]
         return backbone.cache(start, data, with_views=part == "train" and recipe.blocks > 0)
 
-    def fit(loss: str, stage: Stage) -> Classifier:
+    def fit(loss: str, stage: Stage) -> Model:
         began, model = time.monotonic(), start
         if recipe.blocks:
             task, variables = backbone.task(recipe, start, cached("train"), loss)
             model = backbone.tuned(start, loop.fit(task, stage, variables=variables)[0])
         own, other = cached("train"), cached("unseen")
         x, other_x = backbone.features(model, own), backbone.features(model, other)
-        found = Classifier(
-            **{
-                name: getattr(model, name)
-                for name in ("network", "preprocessing", "variables", "backbone")
-            },
-            class_names=names,
-            head=loss,
-            head_arrays=_head(loss, x, own.labels, len(names)),
-            # Tuning draws strangers toward the classes, so `known` rests on the frozen features.
-            members=Members.fit(own.features[own.whole], own.labels[own.whole]),
+        found = replace(
+            model, class_names=names, head=loss, head_arrays=_head(loss, x, own.labels, len(names))
         )
+        # Tuning draws strangers toward the classes, so `known` rests on the frozen features.
+        members = Members.fit(own.features[own.whole], own.labels[own.whole])
         sharpness = confidence.fit_sharpness(found.class_scores(other_x), other.labels)
         if spare:  # Training images that have served for calibration.
             both = np.concatenate([x, other_x]), np.concatenate([own.labels, other.labels])
             found = replace(found, head_arrays=_head(loss, *both, len(names)))
-        return replace(found, sharpness=sharpness, training={"seconds": time.monotonic() - began})
+        return replace(
+            found,
+            calibration=ClassCalibration(sharpness, members),
+            training={"seconds": time.monotonic() - began},
+        )
 
     steps = recipe.steps if recipe.blocks else 0
     with stages.training_run(
@@ -108,11 +105,11 @@ def encoder(recipe: BackboneEncoder, source: Source, options: RunOptions) -> Any
     held_out: Dataset = splits.at_most(split.held_out, 2000)
     cached = cache(partial(backbone.cache, start, held_out))
 
-    def embeddings(model: OneShotModel) -> np.ndarray:
+    def embeddings(model: Model) -> np.ndarray:
         x = backbone.features(model, cached())
         return x / np.linalg.norm(x, axis=1, keepdims=True)
 
-    def fit(stage: Stage) -> OneShotModel:
+    def fit(stage: Stage) -> Model:
         began, model = time.monotonic(), start
         if recipe.blocks:
             views = backbone.cache(start, split.train, with_views=True)

@@ -11,8 +11,7 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.augment import augment
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import Source
-from fewshot_jax.embedding.model import FILE_NAME
-from fewshot_jax.embedding.one_shot import OneShotModel
+from fewshot_jax.embedding.model import FILE_NAME, Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.embeddings import by_protocol
@@ -33,11 +32,11 @@ _WHITENING_IMAGES = 20_000
 _QUICK_IMAGES, _QUICK_TRIALS = 1400, 2000
 
 
-def encoder(recipe: SiameseRecipe, train: Dataset, trained: Any) -> OneShotModel:
+def encoder(recipe: SiameseRecipe, train: Dataset, trained: Any) -> Model:
     """The weights as a model with one view, before whitening and calibration."""
-    return OneShotModel(
+    return Model(
         network=Encoder(recipe.architecture),
-        preprocessing=recipe.preprocessing,
+        inputs=recipe.preprocessing,
         class_names=() if recipe.unlabelled else train.class_names,
         variables=trained.variables,
         head=recipe.head,
@@ -45,7 +44,7 @@ def encoder(recipe: SiameseRecipe, train: Dataset, trained: Any) -> OneShotModel
     )
 
 
-def whitened(model: OneShotModel, train: Dataset, strength: float) -> OneShotModel:
+def whitened(model: Model, train: Dataset, strength: float) -> Model:
     if not strength:
         return model
     sample = splits.at_most(train, _WHITENING_IMAGES)
@@ -71,7 +70,7 @@ def _split(recipe: SiameseRecipe, source: Source, stream: bool) -> splits.Split:
 
 
 def _evaluate(
-    model: OneShotModel, embeddings: np.ndarray, data: Dataset, count: int
+    model: Model, embeddings: np.ndarray, data: Dataset, count: int
 ) -> dict[str, trials.Outcome]:
     ways = min(_WAYS, trials.most_ways(data))
     return by_protocol(model.compare, embeddings, data, ways, count=count)
@@ -87,7 +86,7 @@ def train_siamese(
     task, few = siamese_task(recipe, train), splits.at_most(held_out, _QUICK_IMAGES)
     embedded: dict[str, np.ndarray] = {}
 
-    def held_out_embeddings(model: OneShotModel) -> np.ndarray:
+    def held_out_embeddings(model: Model) -> np.ndarray:
         if model.fingerprint not in embedded:
             embedded[model.fingerprint] = model.embed_prepared(held_out.images)
         return embedded[model.fingerprint]
@@ -97,7 +96,7 @@ def train_siamese(
         outcomes = _evaluate(model, model.embed_prepared(few.images), few, _QUICK_TRIALS)
         return {f"validation_{name}": each.accuracy for name, each in outcomes.items()}
 
-    def build(trained: Weights, training: dict[str, Any]) -> OneShotModel:
+    def build(trained: Weights, training: dict[str, Any]) -> Model:
         model = whitened(encoder(recipe, train, trained), train, recipe.whiten)
         model = replace(model, views=recipe.views, training=training)
         if recipe.unlabelled:  # Two views of one image are far more alike than classmates are.
@@ -118,7 +117,7 @@ def report(
     run: Run,
     source: Source,
     split: splits.Split,
-    model: OneShotModel,
+    model: Model,
     embeddings: np.ndarray,
     held_out: Dataset,
 ) -> dict[str, Any]:

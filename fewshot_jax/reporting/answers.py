@@ -10,7 +10,6 @@ import numpy as np
 from rich.cells import cell_len
 
 from fewshot_jax._runtime.terminal import printable
-from fewshot_jax.data.images import photos
 from fewshot_jax.embedding.answers import Prediction
 from fewshot_jax.reporting.page import Tile
 
@@ -73,7 +72,7 @@ def tiles(
     path: str, image: np.ndarray, answer: Prediction, examples: np.ndarray, names: Sequence[str]
 ) -> list[Tile]:
     verdict = f"{answer.label} ({answer.confidence:.0%})" + ("" if answer.known else ", unknown")
-    return [Tile(photos.small(image), f"{Path(path).name}: {verdict}", "query")] + [
+    return [Tile(image, f"{Path(path).name}: {verdict}", "query")] + [
         Tile(examples[row], names[row], "right" if answer.known and not place else "")
         for place, row in enumerate(answer.nearest)
     ]

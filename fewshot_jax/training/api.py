@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -19,7 +18,8 @@ from fewshot_jax import optim
 from fewshot_jax._runtime import storage
 from fewshot_jax.data import rows, samplers
 from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.embedding.embedder import Embedder
+from fewshot_jax.embedding.inputs import ArrayInputs
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
 from fewshot_jax.training import devices, loop
@@ -29,15 +29,6 @@ from fewshot_jax.training.step import Weights
 from fewshot_jax.training.task import Task
 
 _DEFAULT_RATE, _VALIDATIONS, _SAMPLE_ROWS = 3e-3, 10, 256
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Trained(Embedder):
-    """A module with its `variables`: it can `embed`, `save` itself, and serve a `Gallery`."""
-
-    loss_variables: dict[str, Any]
-    history: list[dict[str, Any]]  # a line for each logged step: "step", "loss", and the rest
-    seconds: float = 0.0
 
 
 def _whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -102,7 +93,7 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     examples_per_class: int | None = None,
     augment: Callable[..., Any] | None = None,
-    validate: Callable[[Trained], Any] | None = None,
+    validate: Callable[[Model], Any] | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     validate_every: int | None = None,
@@ -110,7 +101,7 @@ def train(
     sampler: Callable[[int], Any] | None = None,
     variables: dict[str, Any] | None = None,
     progress: bool = True,
-) -> Trained:
+) -> Model:
     """Train any Linen module on any loss, over every device and host.
 
     Args:
@@ -174,16 +165,18 @@ def train(
             )
             stage = Stage(run, "train", keeps_last_step=True)
         spaced = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(int)
-        described = Embedder.describe(rows.take(inputs, spaced))
+        described = ArrayInputs.of(rows.take(inputs, spaced))
         infer = jax.jit(partial(modes.infer, module))
-        result = partial(Trained, module=module, inputs=described, infer=infer)
 
-        def trained(weights: Weights, seconds: float = 0) -> Trained:
-            learned: Any = {
-                "variables": weights.variables,
-                "loss_variables": weights.loss_variables,
-            }
-            return result(**learned, history=stage.history(), seconds=seconds)
+        def trained(weights: Weights) -> Model:
+            return Model(
+                network=module,
+                variables=weights.variables,
+                inputs=described,
+                loss_variables=weights.loss_variables,
+                history=stage.history(),
+                infer=infer,
+            )
 
         def scores(weights: Weights) -> dict[str, float]:
             assert validate
@@ -193,4 +186,4 @@ def train(
 
         every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0
         validation = loop.Validation(scores, every, keep_best)
-        return trained(*loop.fit(task, stage, validation, variables, progress))
+        return trained(loop.fit(task, stage, validation, variables, progress)[0])

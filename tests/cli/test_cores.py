@@ -55,11 +55,11 @@ def test_other_cores_give_the_same_images_in_order(monkeypatch, tmp_path):
     model, photo = load_model(), Preprocessing(28, 3, "photo")
 
     def everything():
-        read = model.embed_readable([*files, "missing.png"])
+        read = model.embed_readable([*files, "missing.png"], np.copy)
         assert list(read.problems) == [9] and "missing.png" in read.problems[9]
         paths = [tmp_path / "here" / name for name in files]
         return (
-            read.prepared,
+            read.pictures,
             model.embed(files),
             images.prepare(files, photo),
             copies.of_files(paths),

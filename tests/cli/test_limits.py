@@ -114,7 +114,7 @@ def test_a_write_clears_what_killed_ones_left_but_not_one_in_progress(monkeypatc
         "os.fsync = lambda _: os._exit(0)\n"
         "storage.write_atomically(pathlib.Path('killed'), b'half')"
     )
-    assert list(Path().glob(".*.partial"))
+    assert list(Path().glob(".*.saving/*"))
     Path("download.partial").touch()
 
     def write_meanwhile(_):

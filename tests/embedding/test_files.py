@@ -79,7 +79,8 @@ def test_a_calibrated_format_1_gallery_with_a_learned_head_opens_whole():
 
 def test_a_saved_model_opens_whole():
     load_model().save("copy")
-    assert load_model("copy").to_parts()[0] == load_model().to_parts()[0]
+    for name in ("inputs", "calibration", "class_names", "training"):
+        assert getattr(load_model("copy"), name) == getattr(load_model(), name)
     assert load_model("copy").fingerprint == load_model().fingerprint
     assert SHIPPED.stat().st_size <= 5_000_000
 

@@ -183,9 +183,9 @@ def test_a_learned_head_ranks_a_gallery_of_single_examples(head):
 
 
 def test_mixed_sizes_and_counts_compile_a_bounded_number_of_times():
-    model, before = load_model(), batches.embed_batch._cache_size()
+    model, before = load_model(), batches.embed_pixels._cache_size()
     drawings = [glyph(n, side=40 + 7 * n) for n in range(40)]
     together = model.embed(drawings)
     for count in range(1, 24):
         np.testing.assert_allclose(model.embed(drawings[-count:]), together[-count:], atol=1e-4)
-    assert batches.embed_batch._cache_size() - before <= 3 * jax.device_count()
+    assert batches.embed_pixels._cache_size() - before <= 3 * jax.device_count()

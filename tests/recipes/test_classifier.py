@@ -63,8 +63,9 @@ def test_both_models_are_calibrated_and_turn_strangers_away(fewshot, glyphs):
         assert model.known(others).mean() <= 0.08 and model.known(others, 0.01).mean() <= 0.02
         assert not model.known(model.embed(noise)).any()
         assert not model.known(model.embed_prepared(np.zeros((1, 16, 16, 1), np.uint8))).any()
-        centres = model.neighbourhoods.centres[[0] * 12]
-        tied = replace(model, neighbourhoods=model.neighbourhoods._replace(centres=centres))
+        rule = model.calibration.rule
+        rule = rule._replace(centres=rule.centres[[0] * 12])
+        tied = replace(model, calibration=model.calibration._replace(rule=rule))
         assert not tied.known(features, 0.99).any()
     with pytest.raises(FewshotError, match="between 0 and 1"):
         model.known(features, 0)
@@ -135,7 +136,7 @@ def test_a_format_1_classifier_keeps_its_rule_when_saved_again():
     old = load_model(FORMAT_1 / "classifier.safetensors")
     old.save("copy")
     features = old.embed(drawings(range(12), [1]))
-    expected = old.probabilities(features).max(1) >= old.known_threshold
+    expected = old.probabilities(features).max(1) >= old.calibration.known_threshold
     assert_array_equal(load_model("copy").known(features), expected)
     with pytest.raises(FewshotError, match="Train it again"):
         old.known(features, 0.01)

@@ -43,10 +43,10 @@ def test_inference_is_in_large_batches_at_the_default_precision(as_on_an_acceler
     as_on_an_accelerator()
     model = load_model()
     weights = model.weights_on(jax.devices()[0])
-    text = batches.embed_batch.lower(model.network, 8, True, weights, IMAGES).as_text()
+    text = batches.embed_pixels.lower(model.network, 8, True, weights, IMAGES).as_text()
     assert text.count(BATCH_FIRST) == 5
     assert sum("HIGHEST" in line for line in text.splitlines()) == 1  # the whitening
-    assert batches.batch_sizes(32, 1)[-1] == 3072
+    assert batches.sizes_for_images(32, 1)[-1] == 3072
     assert "ready" not in weights[0]
     assert_allclose(model.embed_prepared(IMAGES[:2]), expected, atol=1e-4)
 

@@ -28,13 +28,13 @@ class EvalOneshot:
 def run(arguments: list[str]) -> None:
     given = parse(EvalOneshot, "eval-oneshot", arguments)
     from fewshot_jax.data.sources import open_source
-    from fewshot_jax.embedding.loading import load_oneshot_model
+    from fewshot_jax.embedding.model_file import load_encoder
     from fewshot_jax.embedding.pretrained import DEFAULT
     from fewshot_jax.recipes.eval_oneshot import evaluate_oneshot
 
-    named = load_oneshot_model(given.model) if given.model else None
+    named = load_encoder(given.model) if given.model else None
     source, options = open_source(given.dataset), RunOptions(given.out, report=given.report)
     photographs = source.kind == "photo"
-    model = named or load_oneshot_model(DEFAULT if photographs else None)
+    model = named or load_encoder(DEFAULT if photographs else None)
     results = evaluate_oneshot(model, source, given.sampling, options)
     runs.show(results, tables.oneshot_tables)

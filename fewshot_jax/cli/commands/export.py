@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> None:
     if given.out.exists():
         raise FewshotError(f"{given.out} exists already. Choose another --out.")
     from fewshot_jax._runtime import storage
-    from fewshot_jax.embedding.loading import load_model, require_images
+    from fewshot_jax.embedding.model_file import load_model
 
     if given.model and not given.source and storage.metadata(given.model).get("kind") == "gallery":
         raise FewshotError(f"{given.model} is a gallery: name it without --model.")
@@ -43,5 +43,5 @@ def run(arguments: list[str]) -> None:
     elif given.false_accept_rate:
         raise FewshotError("--false-accept-rate needs a gallery or a classifier, before the flags.")
     else:
-        require_images(load_model(given.model)).export(given.out)
+        load_model(given.model).export(given.out)
         terminal.note(f"Wrote {given.out}, which gives embeddings.")

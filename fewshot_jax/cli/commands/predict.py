@@ -50,8 +50,9 @@ class Predict:
 
 def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     """Print an answer for each usable image, and name the others. Returns how many those were."""
+    from fewshot_jax.data.images import photos
     from fewshot_jax.data.images.folders import image_files
-    from fewshot_jax.embedding.answers import classify, without_photographs
+    from fewshot_jax.embedding.answers import without_photographs
     from fewshot_jax.evaluation.calibration import rate_or_default
     from fewshot_jax.gallery.gallery import Gallery
     from fewshot_jax.reporting import answers
@@ -70,8 +71,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     else:
         model, names, examples = known, list(known.class_names), ((), ())
         answer = partial(
-            classify,
-            known,
+            known.match,
             runners_up=options.runners_up,
             false_accept_rate=options.false_accept_rate,
         )
@@ -88,9 +88,10 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
         "csv": answers.csv_writer,
     }
     write, sheet = writers[options.format](), list[list[Tile]]()
+    keep = photos.small if options.sheet else None
     for start in range(0, len(paths), _CHUNK):
         chunk = paths[start : start + _CHUNK]
-        embeddings, prepared, problems, photographs = model.embed_readable(chunk)
+        embeddings, pictures, problems, photographs = model.embed_readable(chunk, keep)
         failures += len(problems)
         results = without_photographs(answer(embeddings), photographs)
         for row, (path, result) in enumerate(zip(chunk, results, strict=True)):
@@ -101,7 +102,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
             if result.reason:
                 terminal.note(f"{path} is not known: {result.reason}.")
             if options.sheet and len(sheet) < _MAX_SHEET_IMAGES:
-                sheet.append(answers.tiles(path, prepared[row], result, *examples))
+                sheet.append(answers.tiles(path, pictures[row], result, *examples))
     if options.sheet:
         note = f"{len(sheet):,} of {len(paths):,} images, as the model sees them."
         title = "Each image, then its nearest examples" if isinstance(known, Gallery) else "Answers"

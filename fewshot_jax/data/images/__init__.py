@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from fewshot_jax._runtime import cores
-from fewshot_jax.data.images import decoding, ink, kinds, levels, photos
+from fewshot_jax.data.images import decoding, ink, levels, photos
 from fewshot_jax.data.images.folders import image_files
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
@@ -195,14 +195,6 @@ def unless_failed(results: Iterable[Result | FewshotError]) -> Iterator[Result]:
 def each_prepared(items: Any, style: Preprocessing, numbers: Any = None) -> Iterator[np.ndarray]:
     work = partial(prepare_one, preprocessing=style)
     return unless_failed(attempts(work, items, style.framing == "photo", numbers))
-
-
-def prepare_and_judge(style: Preprocessing, source: ImageLike) -> tuple[np.ndarray, bool]:
-    """`prepare_one`, and whether it was a photograph that had to be read as ink."""
-    if not style.redraws:
-        return prepare_one(source, style), False
-    grey = decode_ink(source, style.white)
-    return redrawn(grey, style), kinds.is_photograph(grey)
 
 
 def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
