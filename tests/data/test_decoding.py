@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
 import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageOps, PngImagePlugin
 
@@ -32,14 +31,13 @@ STORED = {
 
 
 def saved(image, kind, **options):
-    if kind == "HEIF":
-        pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=95, **options)
-    else:
-        image.save(file := io.BytesIO(), kind, **{"quality": 95, "lossless": True} | options)
+    image.save(file := io.BytesIO(), kind, **{"quality": 95, "lossless": True} | options)
     return file.getvalue()
 
 
 def encoded(kind, orientation=1):
+    if kind == "HEIF":  # pi-heif cannot encode, so libheif wrote these from the same glyph.
+        return Path(__file__).with_name("heic").joinpath(f"{orientation}.heic").read_bytes()
     exif = Image.Exif()
     exif[0x0112] = orientation
     image = Image.fromarray(STORED[orientation](np.asarray(UPRIGHT)))
@@ -77,6 +75,19 @@ def test_damaged_or_large_metadata_does_not_spoil_the_pixels():
         assert_upright(saved(UPRIGHT, "PNG", pnginfo=text))
         for kind in ("PNG", "JPEG", "WEBP"):
             assert_upright(saved(UPRIGHT, kind, exif=b"Exif\0\0no such block"))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_needs_all_its_pixels_but_not_its_end_marker(options):
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    whole = saved(Image.fromarray(noise), "JPEG", **options)
+    assert np.array_equal(images.decode(whole[:-2]), Image.open(io.BytesIO(whole)))
+    cuts = [len(whole) - missing for missing in (8, 30, 300, len(whole) // 2)]
+    if "restart_marker_rows" in options:
+        cuts.append(whole.rindex(b"\xff\xd1"))
+    for cut in cuts:
+        with pytest.raises(FewshotError, match="truncated"):
+            images.decode(whole[:cut])
 
 
 def test_bytes_and_open_files_are_images_too():

@@ -90,6 +90,36 @@ def test_a_class_may_be_called_train(train):
     assert {"bus": 3, "car": 3, "train": 3}.items() <= found()["train"].items()
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "steam_train toy_train",
+        "blood_test unit_test",
+        "steam_train blood_test web_dev",
+        "train steam_train",
+        "Toy-Train test",
+    ],
+)
+@pytest.mark.parametrize("below", ["", "/2023 /2024"])
+def test_a_class_may_end_in_a_splits_name(names, below):
+    fill(*(name + inner for name in names.split() for inner in below.split() or [""]))
+    assert found() == {"train": dict.fromkeys(names.split(), 6 if below else 3)}
+
+
+@pytest.mark.parametrize("read", [folders.image_files, folders.labelled_files, open_source])
+def test_files_of_unread_types_are_counted_once_and_litter_is_not(read, caplog):
+    fill("cat", "dog/deep")
+    for name in ("cat/Thumbs.db", "dog/desktop.ini", ".DS_Store", "cat/._0.png"):
+        Path("data", name).touch()
+    read(Path("data"))
+    assert not caplog.messages
+    for name in ("cat/1.DNG", "dog/deep/2.DNG", "notes.txt"):
+        Path("data", name).touch()
+    read(Path("data"))
+    [warning] = caplog.messages
+    assert "2 .DNG, 1 .txt" in warning and "data/cat/1.DNG" in warning
+
+
 def test_splits_without_classes_are_refused():
     fill("train", "test")
     with pytest.raises(FewshotError, match="divided into splits"):

@@ -25,7 +25,7 @@ SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".hif", ".avif"),
 }
-_PNG = b"\x89PNG\r\n\x1a\n"
+_PNG, _JPEG, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"\xff\xd9"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -97,7 +97,7 @@ def _header(file: IO[bytes]) -> Image.Image:
         raise FewshotError("the file is empty")
     image: Image.Image
     if start[4:8] == b"ftyp" and b"avif" not in start and b"avis" not in start:
-        from pillow_heif import HeifImageFile
+        from pi_heif import HeifImageFile
 
         image = HeifImageFile(file)
     else:
@@ -142,57 +142,72 @@ def _load(file: IO[bytes], size: int | None) -> Image.Image:
     return _upright(image)
 
 
+def _without_end_marker(content: bytes, size: int | None) -> Image.Image | None:
+    """A JPEG that stops short, as some phones' panoramas do, if all its pixels are there.
+
+    They are, if it decodes to the same picture whatever is put after it.
+    """
+    # Given the marker, the decoder would paint missing rows grey. A progressive file needs it.
+    end = _JPEG_END if _header(io.BytesIO(content)).info.get("progressive") else b""
+    first, second = (_load(io.BytesIO(content + 64 * byte + end), size) for byte in (b"\0", b"Z"))
+    return first if first.tobytes() == second.tobytes() else None
+
+
 def _load_file(file: IO[bytes], size: int | None) -> Image.Image:
+    """`_load`, also for files whose pixels are sound, but which Pillow refuses."""
     try:
         return _load(file, size)
-    except Image.DecompressionBombError:
-        file.seek(0)
-        return _in_another_process(file.read(), size)
     except FewshotError:
         raise
-    except Exception:
+    except Exception as error:
         file.seek(0)
-        if file.read(len(_PNG)) == _PNG:
-            content = _PNG + file.read()
-            if (bare := _without_png_extras(content)) != content:
-                return _load_file(io.BytesIO(bare), size)
+        content = file.read()
+        if isinstance(error, Image.DecompressionBombError):
+            return _in_another_process(content, size)
+        if content.startswith(_PNG) and (bare := _without_png_extras(content)) != content:
+            return _load_file(io.BytesIO(bare), size)
+        if content.startswith(_JPEG):
+            with contextlib.suppress(OSError):
+                if image := _without_end_marker(content, size):
+                    return image
         raise
 
 
 def _in_another_process(content: bytes, size: int | None) -> Image.Image:
-    """Pillow's pixel limit is below a phone camera's, and can only be set for a whole process."""
+    """Pillow's pixel limit is below a phone camera's, and can only be set for a whole process.
+
+    The JPEG, TIFF and AVIF plugins check it themselves, so calling them directly is no way round.
+    """
     done = subprocess.run(
-        [sys.executable, "-P", "-c", f"import {__name__} as it; it._serve({size})"],
+        [sys.executable, "-P", "-c", f"import {__name__} as it; it._decode_stdin({size})"],
         input=content,
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"},
     )
     if done.returncode:
-        raise FewshotError(f"its decoder stopped with status {done.returncode}")
-    result = pickle.loads(done.stdout)
-    if isinstance(result, FewshotError):
-        raise result
-    return result
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise FewshotError(last_line or f"its decoder stopped with status {done.returncode}")
+    return pickle.loads(done.stdout)
 
 
-def _serve(size: int | None) -> None:
+def _decode_stdin(size: int | None) -> None:
     Image.MAX_IMAGE_PIXELS = None
-    result: object
     try:
-        result = read(sys.stdin.buffer.read(), size)
+        pickle.dump(read(sys.stdin.buffer.read(), size), sys.stdout.buffer)
     except FewshotError as error:
-        result = error
-    pickle.dump(result, sys.stdout.buffer)
+        sys.exit(str(error))
 
 
 def _opaque(image: Image.Image) -> Image.Image:
+    """The image on a plain grey background, chosen by the median grey of what is drawn."""
     image = image.convert("RGBA")
     alpha = image.getchannel("A")
     levels = np.array(image.convert("L").histogram(alpha))
     drawn = np.searchsorted(levels.cumsum(), levels.sum() / 2)
     # Mostly clear: what is drawn is ink, and needs paper that contrasts. Otherwise it is the paper.
     clear = levels.sum() < 0.6 * image.width * image.height
-    paper = Image.new("RGB", image.size, (255 * int(drawn < 200) if clear else int(drawn),) * 3)
+    contrasting = 255 if drawn < 200 else 0
+    paper = Image.new("RGB", image.size, (contrasting if clear else int(drawn),) * 3)
     paper.paste(image, mask=alpha)
     return paper
 
@@ -209,13 +224,12 @@ def flattened(image: Image.Image) -> Image.Image:
 
 
 def read(source: Encoded | Image.Image, size: int | None = None) -> Image.Image:
-    """Upright and `flattened`. With `size`, a format that can skips detail far beyond that."""
+    """Upright and `flattened`. Given `size`, a JPEG may come reduced, but not below that."""
     with _explained():
         if isinstance(source, Image.Image):
-            unread = (
-                source.format == "TIFF" and bool(getattr(source, "tile", ())) and not source.tell()
-            )
-            if not (unread and (name := getattr(source, "filename", ""))):
+            # Pillow would scramble a turned TIFF that it has yet to load, so we read the file.
+            name, unloaded = getattr(source, "filename", ""), getattr(source, "tile", ())
+            if not (source.format == "TIFF" and name and unloaded and source.tell() == 0):
                 return flattened(_upright(source))
             source = name
         with _stream(source) as file:
@@ -225,7 +239,7 @@ def read(source: Encoded | Image.Image, size: int | None = None) -> Image.Image:
 def jpeg_scans(path: Path) -> tuple[int, bytes] | None:
     """A JPEG's pixel count, and what follows its metadata, without decoding. Otherwise None."""
     with _explained(), _stream(path) as file:
-        if file.read(2) != b"\xff\xd8":
+        if file.read(2) != _JPEG:
             return None
         file.seek(0)
         with contextlib.suppress(Image.DecompressionBombError):

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,12 +11,19 @@ from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.images.decoding import SUFFIXES
 from fewshot_jax.errors import FewshotError
 
-_LITTER = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "__pycache__"}
-_SPELLINGS = {
-    "train": "train|training|trn",
-    "validation": "val|valid|validate|validation|dev|development",
-    "test": "test|testing|tst|eval|evaluation",
-}
+# What operating systems leave in folders, besides hidden files.
+_LITTER = re.compile(
+    r"\..*|__macosx|\$recycle\.bin|system volume information|@eadir|__pycache__|lost\+found"
+    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*zone\.identifier",
+    re.IGNORECASE,
+)
+_SPLIT_NAME = re.compile(
+    r"(?:(?P<prefix>.+)[-_ .])??"
+    r"(?:(?P<train>train|training|trn)"
+    r"|(?P<validation>val|valid|validate|validation|dev|development)"
+    r"|(?P<test>test|testing|tst|eval|evaluation))"
+    r"[-_ .]?(?:set|data|dataset|split|images|imgs|\d+)?"
+)
 _Classes = list[tuple[Path, str]]  # A class's folder or lone file, and its name.
 
 
@@ -26,33 +34,44 @@ def normal_name(name: str) -> str:
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `Testing`, `val2017`, `seg_train` or `train_set` stands for."""
-    for split, words in _SPELLINGS.items():
-        pattern = rf"(.+[-_ .])?({words})[-_ .]?(set|data|dataset|split|images|imgs|\d+)?"
-        if re.fullmatch(pattern, name.lower()):
-            return split
-    return None
+    match = _SPLIT_NAME.fullmatch(name.lower())
+    return match.lastgroup if match else None
+
+
+def _splits_among(folders: list[Path]) -> dict[Path, str]:
+    """Those of these sibling folders that are named for a split, each with that split.
+
+    A word in front must be shared with another split: `seg_train` beside `seg_test` is a split,
+    but `steam_train` beside `toy_train` or `blood_test` is a class.
+    """
+    matches = {folder: _SPLIT_NAME.fullmatch(folder.name.lower()) for folder in folders}
+    named = {folder: (m["prefix"], str(m.lastgroup)) for folder, m in matches.items() if m}
+    splits_with = Counter(prefix for prefix, _ in set(named.values()))
+    return {
+        folder: split
+        for folder, (prefix, split) in named.items()
+        if prefix is None or splits_with[prefix] > 1
+    }
 
 
 def _entries(folder: Path) -> list[Path]:
-    """A folder's subfolders and image files, in order, without what operating systems leave."""
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if not path.name.startswith(".")
-        and path.name.lower() not in _LITTER
-        and (_is_folder(path) if path.suffix.lower() not in SUFFIXES else not _is_pipe(path))
-    ]
+    """A folder's subfolders and files, in order, without litter."""
+    paths = (path for path in folder.iterdir() if not _LITTER.fullmatch(path.name))
+    return sorted(paths, key=lambda path: path.name)
 
 
 def _is_folder(path: Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112  (Path.is_dir raises where it may not look)
 
 
-def _is_pipe(path: Path) -> bool:
+def _is_image(path: Path) -> bool:
+    """Whether the decoder gets this. It also gets broken links and locked folders, to name them."""
+    if path.suffix.lower() not in SUFFIXES:
+        return _is_folder(path)
     try:
-        return path.is_fifo()
+        return not path.is_fifo()  # Reading a pipe might never end.
     except OSError:
-        return False
+        return True
 
 
 def _with_ancestors(folders: Iterable[Path]) -> set[Path]:
@@ -65,10 +84,13 @@ def _above(folder: Path) -> set[Path]:
 
 
 def _walk(path: Path, seen: set[Path], fenced: set[Path], taken: set[Path]) -> Iterator[Path]:
-    """The images below `path`. Links lead to no folder twice, `fenced`, or within one `taken`."""
+    """The files below `path`, or `path` itself if it cannot be listed.
+
+    No link is followed to a folder that was `seen`, is `fenced`, or lies within one `taken`.
+    """
     try:
         entries = _entries(path)
-    except OSError:  # A file, or a folder that whoever reads it will name with its cause.
+    except OSError:
         yield path
         return
     here = path.resolve()
@@ -83,16 +105,27 @@ def _walk(path: Path, seen: set[Path], fenced: set[Path], taken: set[Path]) -> I
             yield from _walk(entry, seen, fenced, taken)
 
 
-def image_files(path: Path) -> Iterator[Path]:
-    """`path` itself, or the images anywhere below it."""
-    return _walk(path, set(), _above(path), set()) if _is_folder(path) else iter([path])
+def image_files(path: Path) -> list[Path]:
+    """`path` itself, or the images anywhere below it. One warning counts the other files."""
+    if not _is_folder(path):
+        return [path]
+    files = list(_walk(path, set(), _above(path), set()))
+    images = list(filter(_is_image, files))
+    if unread := set(files) - set(images):
+        types = Counter(file.suffix or "without a suffix" for file in sorted(unread))
+        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in types.most_common(8))
+        log.warning(
+            f"Left out {len(unread):,} of the files in {path}, for being of types that are not "
+            f"read ({counts}), such as {min(unread)}."
+        )
+    return images
 
 
 def _contents(folder: Path) -> tuple[list[Path], list[Path]]:
     """Subfolders, without links that lead back up, and loose images."""
     entries, above = _entries(folder), _above(folder)
     inner = [entry for entry in entries if _is_folder(entry)]
-    loose = sorted(set(entries) - set(inner))
+    loose = sorted(filter(_is_image, set(entries) - set(inner)))
     return [entry for entry in inner if entry.resolve() not in above], loose
 
 
@@ -102,7 +135,7 @@ def _unwrapped(folder: Path) -> Path:
     while len(subfolders) == 1 and not loose:
         inner = subfolders[0]
         subfolders, loose = _contents(inner)
-    has_splits = sum(bool(split_named(each.name)) for each in subfolders) > 1
+    has_splits = len(_splits_among(subfolders)) > 1
     has_classes = len(subfolders) > 1 and not loose
     return inner if has_splits or has_classes else folder
 
@@ -113,52 +146,52 @@ def _classes(folder: Path) -> _Classes:
     return [(path, normal_name(name)) for path, name in sorted(named)]
 
 
-def _splits_of_classes(folder: Path) -> dict[str, _Classes]:
+def _split_folders(folder: Path) -> dict[str, _Classes]:
     """`train/cat/…` beside `test/cat/…`. Nothing if "train" is a class, as beside "bus"."""
     subfolders, loose = _contents(folder)
+    named = _splits_among(subfolders)
     splits: dict[str, _Classes] = {}
-    others = []
-    for subfolder in subfolders:
-        if split := split_named(subfolder.name):
-            splits.setdefault(split, []).extend(_classes(_unwrapped(subfolder)))
-        elif next(image_files(subfolder), None):
-            others.append(subfolder)
+    for subfolder, split in named.items():
+        splits.setdefault(split, []).extend(_classes(_unwrapped(subfolder)))
     nested = {split for split in splits if any(_is_folder(path) for path, _ in splits[split])}
+    if not nested and len(splits) < 2:
+        return {}
+    others = [
+        each
+        for each in subfolders
+        if each not in named and any(map(_is_image, _walk(each, set(), _above(each), set())))
+    ]
     if others and (len(splits) < 2 or not nested):
         if "train" in nested:
             log.warning(f"{folder}: the training folder is read as a class, like {others[0]}.")
         return {}
-    if len(splits) < 2 and not nested:
-        return {}
-    names = {split: {name for _, name in classes} for split, classes in splits.items()}
-    # Loose files are named for their class only if every split has the same ones.
-    numbered = any(re.search(r"\d", name) for name in names.get("train", ()))
-    lone = not nested and not numbered and all(own == names.get("train") for own in names.values())
-    if "train" not in nested and not lone:
+    if "train" not in nested:
         raise FewshotError(
             f"{folder} is divided into splits ({', '.join(splits)}), but has no training folder "
             "with a subfolder a class. Sort the images so, or name one split's own folder."
         )
-    if nested:
-        for split, classes in splits.items():
-            splits[split] = [(p, n) for p, n in classes if _is_folder(p) or n in names["train"]]
-            loose += sorted({path for path, _ in set(classes) - set(splits[split])})
-    if unused := others + loose:
-        more = f" and {len(unused) - 1:,} more" * (len(unused) > 1)
+    unused, trained = others + loose, {name for _, name in splits["train"]}
+    for split, classes in splits.items():
+        splits[split] = [
+            (path, name) for path, name in classes if _is_folder(path) or name in trained
+        ]
+        unused += sorted(path for path, _ in set(classes) - set(splits[split]))
+    if unused:
+        more = f" and {len(unused) - 1:,} more" if len(unused) > 1 else ""
         log.warning(f"Left out, for being in no class of a split: {unused[0]}{more}.")
     return splits
 
 
-def _classes_of_splits(classes: _Classes) -> dict[str, _Classes]:
+def _splits_within_classes(classes: _Classes) -> dict[str, _Classes]:
     """`cat/train/…` beside `cat/test/…`, if every class is so."""
     splits: dict[str, _Classes] = {}
     for path, name in classes:
         subfolders, loose = _contents(path) if _is_folder(path) else ([], [path])
-        found = [split_named(each.name) for each in subfolders]
-        if loose or "train" not in found or None in found:
+        named = _splits_among(subfolders)
+        if loose or "train" not in named.values() or len(named) < len(subfolders):
             return {}
-        for subfolder, split in zip(subfolders, found, strict=True):
-            splits.setdefault(str(split), []).append((subfolder, name))
+        for subfolder, split in named.items():
+            splits.setdefault(split, []).append((subfolder, name))
     return splits
 
 
@@ -166,10 +199,12 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
     """Each image with its class, by split. A folder without splits is all "train"."""
     if not folder.is_dir():
         raise FewshotError(f"{folder} is not a folder.")
+    if not image_files(folder):
+        raise FewshotError(f"{folder} holds no images. It needs a subfolder or a file a class.")
     if (inner := _unwrapped(folder)) != folder:
         log.warning(f"{folder} holds only {inner}, so that is read.")
     classes = _classes(inner)
-    splits = _splits_of_classes(inner) or _classes_of_splits(classes) or {"train": classes}
+    splits = _split_folders(inner) or _splits_within_classes(classes) or {"train": classes}
     taken = {path.resolve() for each in splits.values() for path, _ in each if _is_folder(path)}
     fenced = _with_ancestors(taken) | _above(inner)
     trained = {name for _, name in splits["train"]}
@@ -184,13 +219,12 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
             if _is_folder(path) and (owner := owners[path.resolve()]) != path:
                 log.warning(f"{path} is left out: it is a link to the class {owner}.")
                 continue
-            found = list(_walk(path, set(), fenced, taken))
+            found = list(filter(_is_image, _walk(path, set(), fenced, taken)))
             if not found and split == "train":
                 raise FewshotError(f"{path} holds no images. Add one to it, or remove it.")
+            # `test/Dog` is the class `dog`, unless training has a `Dog` too.
             name = name if name in trained else spelling.get(name.casefold(), name)
             files.setdefault(split, []).extend((file, name) for file in found)
-    if not files.get("train"):
-        raise FewshotError(f"{folder} holds no images. It needs a subfolder or a file a class.")
     return {split: found for split, found in files.items() if found}
 
 
