@@ -24,7 +24,7 @@ def of_arrays(pixels: np.ndarray) -> np.ndarray:
 
 
 def _decoded(path: Path) -> tuple[int, int, bool]:
-    """The area, the identity, and that it was decoded."""
+    """The pixel count, the identity of the pixels, and True for having decoded them."""
     image = decoding.read(path)
     if image.mode == "RGB":
         red, green, blue = (band.tobytes() for band in image.split())
@@ -34,7 +34,8 @@ def _decoded(path: Path) -> tuple[int, int, bool]:
     return image.width * image.height, identity(b"%d " % image.width + content), True
 
 
-def _cheaply(path: Path) -> tuple[int, int, bool]:
+def _undecoded_if_large_jpeg(path: Path) -> tuple[int, int, bool]:
+    """As `_decoded`, but a large JPEG is identified by its compressed pixels, which is faster."""
     jpeg = decoding.jpeg_scans(path)
     return (jpeg[0], identity(jpeg[1]), False) if jpeg and jpeg[0] > _LARGE_JPEG else _decoded(path)
 
@@ -46,14 +47,14 @@ def _columns(read: Callable[[Path], tuple[int, int, bool]], paths: Sequence[Path
 
 def of_files(paths: Sequence[Path]) -> np.ndarray:
     """Equal for equal pixels, whatever the format and the metadata."""
-    areas, identities, decoded = _columns(_cheaply, paths)
+    areas, identities, decoded = _columns(_undecoded_if_large_jpeg, paths)
     # A photograph is worth decoding in full only if a file of another format could be its copy.
     doubtful = np.flatnonzero((decoded == 0) & np.isin(areas, areas[decoded == 1]))
     identities[doubtful] = _columns(_decoded, [paths[row] for row in doubtful.tolist()])[1]
     return identities
 
 
-def note_those_of_two_classes(
+def warn_of_conflicting_labels(
     splits: dict[str, Dataset], describe: Callable[[str, int], object]
 ) -> None:
     """Name each image that is filed under two classes, within a split or across them.

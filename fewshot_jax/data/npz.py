@@ -1,9 +1,8 @@
 """Reading a data set from an `.npz`."""
 
-import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,26 +15,36 @@ _PAIRS = (("images", "labels"), ("x", "y"))
 Splits = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def _keys(names: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """Each split's arrays, under names such as `images`, `x_train`, `testX` or `val_labels`."""
+def _image_arrays(names: Iterable[str]) -> list[tuple[str, str, str | None]]:
+    """Arrays named like `images`, `x_train` or `testX`, as (split, name, name of its labels)."""
     spelled = {name.lower(): name for name in names}
-    found: dict[str, tuple[str, str]] = {}
+    found = []
     for pixels, labels in _PAIRS:
         for name in sorted(spelled, key=len, reverse=True):
-            if not (match := re.fullmatch(rf"(.*?){pixels}(.*)", name)):
-                continue
-            rest, partner = (match[1] + match[2]).strip("_-. "), match[1] + labels + match[2]
-            if partner in spelled and (split := split_named(rest) if rest else "train"):
-                found.setdefault(split, (spelled[name], spelled[partner]))
+            before, word, after = name.partition(pixels)
+            rest = (before + after).strip("_-. ")
+            if word and (split := split_named(rest) if rest else "train"):
+                found.append((split, spelled[name], spelled.get(before + labels + after)))
     return found
 
 
-def _lone_images(names: Iterable[str]) -> str | None:
-    """The array of training images in a file without labels."""
-    names = list(names)
-    found = _keys([*names, *(re.sub("(?i)images", "labels", name) for name in names)])
-    found = found or _keys([*names, *(re.sub("(?i)x", "y", name) for name in names)])
-    return found["train"][0] if "train" in found else names[0] if len(names) == 1 else None
+def _splits(arrays: Mapping[str, np.ndarray], may_lack_labels: bool) -> tuple[Splits, str]:
+    candidates = _image_arrays(arrays)
+    splits: Splits = {}
+    for split, pixels, labels in candidates:
+        if labels and split not in splits:
+            splits[split] = arrays[pixels], arrays[labels]
+    if "train" in splits:
+        return splits, ""
+    names = list(arrays)
+    unlabelled = names if len(names) == 1 else [x for split, x, _ in candidates if split == "train"]
+    if not may_lack_labels or not unlabelled or "labels" in names:
+        raise ValueError(f"it holds {names}, without {sorted({'images', 'labels'} - set(names))}")
+    why = "it has no array `labels`"
+    if others := [name for name in names if name != unlabelled[0]]:
+        why += f", and {others} are not read"
+    train = arrays[unlabelled[0]]
+    return {"train": (train, np.zeros(train.shape[:1], int))}, why
 
 
 def _checked(path: Path, pixels: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,18 +66,10 @@ def _checked(path: Path, pixels: np.ndarray, labels: np.ndarray) -> tuple[np.nda
 
 
 def read(path: Path, may_lack_labels: bool = False) -> tuple[Splits, str]:
-    """Images and labels, by split. Where the labels are only zeros, also why."""
+    """Images and labels by split; and, if the file has no labels and all are 0, why."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            if "train" in (keys := _keys(arrays)):
-                splits, why = {split: (arrays[x], arrays[y]) for split, (x, y) in keys.items()}, ""
-            elif may_lack_labels and "labels" not in arrays and (name := _lone_images(arrays)):
-                pixels, others = arrays[name], [each for each in arrays if each != name]
-                splits = {"train": (pixels, np.zeros(pixels.shape[:1], int))}
-                why = "it has no array `labels`" + f", and {others} are not read" * bool(others)
-            else:
-                missing = sorted({"images", "labels"} - set(arrays))
-                raise ValueError(f"it holds {list(arrays)}, without {missing}")
+            splits, why = _splits(arrays, may_lack_labels)
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FewshotError(
             f"{path} is not an .npz of plain arrays `images` and `labels`, or `x_train` and "

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fewshot_jax.data import copies, images, npz
-from fewshot_jax.data.cache import cached
+from fewshot_jax.data import built_in, copies, images, npz
 from fewshot_jax.data.dataset import Dataset, LazyImages
 from fewshot_jax.data.images import folders, ink, levels
 from fewshot_jax.data.settings import Preprocessing
@@ -56,7 +55,7 @@ def open_source(
     """Open a data set. Whether it is ink or photographs is judged from a sample, unless given."""
     name = str(name)
     if name == "mnist":
-        source = Source(name, "ink", 28, 1, 60_000, 10, ("train", "test"), _mnist)
+        source = Source(name, "ink", 28, 1, 60_000, 10, ("train", "test"), built_in.mnist)
     elif name == "digits":
         from sklearn.datasets import load_digits
 
@@ -66,7 +65,7 @@ def open_source(
     elif name in BUILT_IN:
         background = name.partition("-")[2] or "background"
         count = OMNIGLOT[background].images
-        read = functools.partial(_omniglot, background)
+        read = functools.partial(built_in.omniglot, background)
         splits = ("train", "evaluation", "runs")
         source = Source(name, "ink", 105, 1, count, count // _DRAWERS, splits, read)
     elif name.startswith("tfds:"):
@@ -82,37 +81,6 @@ def open_source(
             "or tfds:NAME."
         )
     return replace(source, kind=kind or source.kind)
-
-
-def _mnist(split: str, preprocessing: Preprocessing) -> Dataset:
-    def build() -> Dataset:
-        from fewshot_jax.data.tfds.records import Records
-
-        pixels, labels = zip(*Records("fewshot_mnist").scan(split, "image", "label"), strict=True)
-        prepared = images.prepare(np.stack(pixels), preprocessing)
-        return Dataset(prepared, np.array(labels, np.int32), tuple(map(str, range(10))))
-
-    return cached(f"mnist-{split}", preprocessing, build)
-
-
-def _omniglot(background: str, split: str, preprocessing: Preprocessing) -> Dataset:
-    config = background if split == "train" else split
-
-    def build() -> Dataset:
-        from fewshot_jax.data.tfds.records import Records
-
-        pixels, names, drawers = [], [], []
-        records = Records(f"fewshot_omniglot/{config}")
-        for image, drawer, *name in records.scan(
-            "train", "image", "drawer", "alphabet", "character"
-        ):
-            pixels.append(images.prepare_one(image, preprocessing))
-            names.append(b"/".join(name).decode())
-            drawers.append(drawer)
-        data = Dataset.named(np.stack(pixels), names, drawers=np.array(drawers, np.int32))
-        return replace(data, alphabets=tuple(name.split("/")[0] for name in data.class_names))
-
-    return cached(f"omniglot-{config}", preprocessing, build)
 
 
 def _inspect(item: images.ImageLike, white: float | None) -> tuple[int, bool, bool]:
@@ -155,7 +123,7 @@ def _described(
     @functools.cache
     def labelled() -> dict[str, Dataset]:
         """Its `images` are the rows to fetch."""
-        copies.note_those_of_two_classes(parts := label(), describe)
+        copies.warn_of_conflicting_labels(parts := label(), describe)
         return parts
 
     def read(split: str, preprocessing: Preprocessing) -> Dataset:
@@ -196,6 +164,7 @@ def _arrays(name: str, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> S
 
 
 def _why_unlabelled(files: Mapping[str, list[tuple[Path, str]]]) -> str:
+    """Why this folder has no classes to train on; empty if it has."""
     names = {name for _, name in files["train"]}
     loose = all(folders.normal_name(file.stem) == name for file, name in files["train"])
     if loose and len(files) == 1 and 2 * len(names) > len(files["train"]):
@@ -204,7 +173,7 @@ def _why_unlabelled(files: Mapping[str, list[tuple[Path, str]]]) -> str:
             "own, use `fewshot enroll`, which needs no training; if the names give classes, sort "
             "the files into a subfolder a class"
         )
-    return "all its images are in one subfolder" * (len(names) == 1)
+    return "all its images are in one subfolder" if len(names) == 1 else ""
 
 
 def _folder(folder: Path, may_lack_labels: bool) -> Source:
@@ -230,15 +199,16 @@ def _tfds(name: str) -> Source:
 
     records = Records(name.removeprefix("tfds:"))
     names = getattr(dict(records.features).get("label"), "names", None)
-    own: dict[str, str] = {}
-    if names:
-        for split in sorted(records.splits, key=len):
-            # Some test splits withhold their labels.
-            if len(records.splits[split]) and records.read(split, np.arange(1), "label")[0][0] >= 0:
-                own.setdefault(folders.split_named(split) or "", split)
-    own.pop("", None)
-    if "image" not in records.features or not names or "train" not in own:
-        raise FewshotError(f"{name} needs a train split, an `image` feature and a class `label`.")
+    if "image" not in records.features or not names:
+        raise FewshotError(f"{name} needs an `image` feature and a class `label`.")
+    own: dict[str, str] = {}  # from our name for a split to the data set's
+    for split in sorted(records.splits, key=len):
+        first = records.read(split, np.arange(len(records.splits[split]))[:1], "label")
+        labelled = any(label >= 0 for [label] in first)  # Some test splits withhold their labels.
+        if labelled and (role := folders.split_named(split)):
+            own.setdefault(role, split)
+    if "train" not in own:
+        raise FewshotError(f"{name} needs a train split with labels.")
 
     def label(split: str) -> Dataset:
         rows = (

@@ -28,7 +28,7 @@ class Split(NamedTuple):
     validation: Dataset | None = None  # to steer training by, where `held_out` is a test split
 
 
-def _places(data: Dataset, seed: int) -> np.ndarray:
+def _shuffled_ranks(data: Dataset, seed: int) -> np.ndarray:
     """Each row's place in a shuffle of its class."""
     by_class = np.lexsort((np.random.default_rng(seed).random(len(data)), data.labels))
     labels, places = data.labels[by_class], np.empty(len(data), int)
@@ -38,7 +38,7 @@ def _places(data: Dataset, seed: int) -> np.ndarray:
 
 def stratified(data: Dataset, count: int, seed: int = 0) -> np.ndarray:
     """A mask of `count` rows, in the classes' proportions, with at least one of every class."""
-    shares = _places(data, seed) / data.counts[data.labels]
+    shares = _shuffled_ranks(data, seed) / data.counts[data.labels]
     mask = np.zeros(len(data), bool)
     mask[np.argsort(shares, kind="stable")[:count]] = True
     return mask
@@ -49,11 +49,16 @@ def at_most(data: Dataset, count: int) -> Dataset:
     data = data.distinct()
     if len(data) <= count:
         return data
-    return data.take(np.flatnonzero(_places(data, 0) < max(2, count // len(data.class_names))))
+    return data.take(
+        np.flatnonzero(_shuffled_ranks(data, 0) < max(2, count // len(data.class_names)))
+    )
 
 
-def _own_split(own: Dataset, train: Dataset, name: str) -> tuple[Dataset, str]:
-    """What can score a classifier of `train`, numbered as that is; and a clause on the rest."""
+def _scorable(own: Dataset, train: Dataset, name: str) -> tuple[Dataset, str]:
+    """The images of a test or validation split that can score a classifier of `train`.
+
+    Their classes are numbered as in `train`. The text says what was left out.
+    """
     numbers = {train.class_names[i]: i for i in np.flatnonzero(train.counts)}
     labels = np.array([numbers.get(each, -1) for each in own.class_names], np.int32)[own.labels]
     known = replace(own, labels=labels, class_names=train.class_names).where(labels >= 0)
@@ -70,6 +75,7 @@ def _own_split(own: Dataset, train: Dataset, name: str) -> tuple[Dataset, str]:
 
 
 def _held_out_images(data: Dataset, holdout: int, name: str) -> Split:
+    """Hold out `holdout` images, or a fifth, from all classes. Copies follow their originals."""
     originals = data.originals()
     first = originals == np.arange(len(data))
     distinct = data.where(first)
@@ -102,7 +108,7 @@ def by_image(source: Source, preprocessing: Preprocessing, holdout: int, stream:
     left_out = ""
     for name in ("test", "validation"):
         if name in source.splits and not holdout:
-            part, clause = _own_split(source.load(name, preprocessing, stream), data, name)
+            part, clause = _scorable(source.load(name, preprocessing, stream), data, name)
             part = part.apart_from(own["test"]) if own else part
             left_out += clause
             if len(part):
@@ -154,7 +160,7 @@ def without_labels(
     twice = jitter(data.images[np.flatnonzero(held)][numbers])
     text = (
         f"training without labels, because {why}. {len(train):,} images train; validation matches "
-        f"two jittered views of each of {count} others, which says nothing of any classes"
+        f"two augmented copies of each of {count} others, which says nothing of any classes"
     )
     own = Dataset.named(train, np.arange(len(train)))
     return Split(own, Dataset.named(twice, numbers), "validation", text)
@@ -172,7 +178,7 @@ def by_class(source: Source, preprocessing: Preprocessing, stream: bool) -> Spli
         )
         return Split(data, held_out, "validation", text)
     whole, data = len(data), data.distinct()  # A copy as its own query would always be right.
-    copies = f"; {whole - len(data):,} copies left out" * (whole > len(data))
+    copies = f"; {whole - len(data):,} copies left out" if whole > len(data) else ""
     usable = np.flatnonzero(data.counts >= 2)
     if len(usable) >= 2 and (own := _own_new_classes(source, data, preprocessing)):
         text = (

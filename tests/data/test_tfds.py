@@ -1,6 +1,7 @@
 """Users' own tfds builders and prepared copies."""
 
 import errno
+import gc
 import json
 import os
 import struct
@@ -110,26 +111,41 @@ def test_a_tfrecord_copy_is_read_where_it_lies():
         open_source("tfds:recorded")
 
 
-@pytest.mark.parametrize("name", ["kaggle:cats", "huggingface:mnist", "no_such_set"])
+@pytest.mark.parametrize(
+    "name", ["kaggle:cats", "huggingface:mnist", "kaggle:3d_cats:1.0.0", "no_such_set"]
+)
 def test_no_name_is_looked_up_online(name):
     with pytest.raises(FewshotError, match=r"tfds:PATH\.py"):
         open_source(f"tfds:{name}")
 
 
-def test_it_works_without_array_record_or_room_on_disk(monkeypatch, caplog):
-    def full(*_, **__):
-        raise RuntimeError(f"write() failed: {os.strerror(errno.ENOSPC)}")
-
+def test_it_works_without_array_record(monkeypatch):
     write_builder("anywhere.py", "Anywhere")
-    orders = []
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "array_record", None)
-        orders.append(assert_holds("tfds:anywhere"))
-    with monkeypatch.context() as patch:
-        patch.setattr("array_record.python.array_record_module.ArrayRecordWriter", full)
-        orders.append(assert_holds("tfds:anywhere"))
-    with monkeypatch.context() as patch:
-        patch.setenv("TFDS_DATA_DIR", "0.png/not a folder")
-        orders.append(assert_holds("tfds:anywhere"))
-    assert caplog.text.count("in memory") == 2
-    assert orders == [assert_holds("tfds:anywhere")] * 3
+    order = assert_holds("tfds:anywhere")
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    monkeypatch.setenv("TFDS_DATA_DIR", "elsewhere")
+    assert assert_holds("tfds:anywhere") == order
+    for picture in Path().glob("*.png"):
+        picture.unlink()
+    assert assert_holds("tfds:anywhere") == order
+
+
+@pytest.mark.parametrize("fault", ["full", "blocked"])
+def test_a_data_folder_that_cannot_be_written_gives_way_to_a_temporary_one(fault, monkeypatch):
+    from array_record.python import array_record_module as records
+
+    def writer(path, *options, real=records.ArrayRecordWriter):
+        if "prepared" in Path(path).parts:
+            raise RuntimeError(f"write() failed: {os.strerror(errno.ENOSPC)}")
+        return real(path, *options)
+
+    write_builder(f"{fault}.py", fault.title())
+    Path("temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(Path("temporary").resolve()))
+    if fault == "full":
+        monkeypatch.setattr(records, "ArrayRecordWriter", writer)
+    else:
+        monkeypatch.setenv("TFDS_DATA_DIR", "0.png/not a folder")
+    assert_holds(f"tfds:{fault}")
+    gc.collect()
+    assert not list(Path("temporary").rglob("*array_record*"))

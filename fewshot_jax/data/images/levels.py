@@ -1,4 +1,4 @@
-"""Which stored value is white, and from there to 8 bits."""
+"""Finding which stored value is white, and scaling images by it to 8 bits."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from fewshot_jax.errors import FewshotError
 
 FEW_LEVELS = 16  # Masks and counts reach no higher; as grey levels of 255 they would be black.
 _OVERSHOOT = 0.25  # Resampling and noise carry floats this far past black and white.
-_STRAY_SHARE = 0.001
+_STRAY_SHARE = 0.001  # This share of the values may lie further out, as hot pixels do.
 _USUAL_FLOAT_WHITES = (1, 255)
 
 
@@ -33,8 +33,12 @@ def white_of(images: Iterable[np.ndarray], name: str) -> float | None:
         for white in beyond
         if floats and peak > white / FEW_LEVELS and beyond[white] <= max(_STRAY_SHARE * lit, 1)
     ]
-    whole_bits = max(2 ** int(peak).bit_length() - 1, 255)
-    found = float(usual[0] if usual else peak if peak <= FEW_LEVELS else whole_bits)
+    if usual:
+        found = float(usual[0])
+    elif peak <= FEW_LEVELS:
+        found = peak
+    else:
+        found = float(max(2 ** int(peak).bit_length() - 1, 255))
     if low < -_OVERSHOOT * found:
         raise FewshotError(
             f"{name} has values from {low:g} to {peak:g}. Black must be 0: "
@@ -53,8 +57,9 @@ def own_white(values: np.ndarray, drawing: bool) -> float | None:
     if values.dtype.kind == "u" and values.dtype.itemsize == 2 and not drawing:
         return 65535
     peak = float(values[np.isfinite(values)].max(initial=0))
-    slack = 1 + _OVERSHOOT * (values.dtype.kind == "f")
-    if drawing and 0 < peak / slack <= FEW_LEVELS and not 1 / FEW_LEVELS < peak <= slack:
+    slack = 1 + _OVERSHOOT if values.dtype.kind == "f" else 1
+    runs_to_one = 1 / FEW_LEVELS < peak <= slack
+    if drawing and 0 < peak / slack <= FEW_LEVELS and not runs_to_one:
         return peak
     return next((top for top in (1, 255, 4095, 65535) if peak <= top * slack), peak)
 

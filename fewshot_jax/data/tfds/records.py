@@ -4,38 +4,35 @@ import contextlib
 import errno
 import importlib.util
 import inspect
+import itertools
 import os
+import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core import naming
-from tensorflow_datasets.core.hashing import Hasher
 from tensorflow_datasets.proto import tf_example_pb2
 
 from fewshot_jax._runtime.terminal import log
-from fewshot_jax.data.cache import data_folder
+from fewshot_jax.data.built_in import data_folder
 from fewshot_jax.data.tfds import builders  # noqa: F401  (importing registers them)
-from fewshot_jax.data.tfds.tfrecord import TFRecords
-from fewshot_jax.errors import FewshotError
+from fewshot_jax.errors import FewshotError, causes
 
 _CHUNK = 1024
-# As text, since the record writer passes on nothing else.
+# A TFRecord is its length in 8 bytes, a checksum of that in 4, its content, and a checksum in 4.
+_BEFORE, _AFTER = 12, 4
+# These errors are kept as text, because the ArrayRecord writer passes on nothing else.
 _CANNOT_WRITE = [
     os.strerror(getattr(errno, code))
     for code in ("EACCES", "EPERM", "EROFS", "ENOSPC", "EDQUOT", "EFBIG", "ENOTDIR", "EEXIST")
 ]
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 @contextlib.contextmanager
@@ -44,15 +41,17 @@ def _explained(name: str, copy: object = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for cause in _causes(error):
+        for cause in causes(error):
             if isinstance(cause, FewshotError):
                 raise cause from None
+            if isinstance(cause, ImportError) and "array_record" in str(cause):
+                raise FewshotError(f"Reading {name} needs: pip install array-record") from error
             if isinstance(cause, ImportError) and "tensorflow" in str(cause).lower():
                 raise FewshotError(
                     f"The tfds builder {name} needs TensorFlow. From the project's folder, install "
                     "the extra: pip install '.[tensorflow]'"
                 ) from error
-        if isinstance(error, tfds.core.registered.DatasetNotFoundError):
+        if isinstance(error, tfds.core.DatasetNotFoundError):
             raise FewshotError(
                 f"tfds has no data set named {name}. For a builder of your own, give its file: "
                 "tfds:PATH.py"
@@ -70,8 +69,9 @@ def _import_builder(file: Path) -> str:
         raise FewshotError(f"There is no builder file at {file}.")
     file = file.resolve()
     # As `tfds new` lays it out, the class is called Builder and takes its folder's name.
-    packaged = file.stem == f"{file.parent.name}_dataset_builder"
-    root, name = file.parents[packaged], f"{file.parent.name}." * packaged + file.stem
+    root, name = file.parent, file.stem
+    if name == f"{root.name}_dataset_builder":
+        root, name = root.parent, f"{root.name}.{name}"
     sys.path.insert(0, str(root))
     try:
         importlib.invalidate_caches()
@@ -96,13 +96,14 @@ def _registered(name: str) -> str:
     file, suffix, rest = name.partition(".py")
     if suffix:
         return _import_builder(Path(file + suffix).expanduser()) + rest
-    parsed = naming.parse_builder_name_kwargs(name)[0]
-    if parsed.namespace:
+    if re.match(
+        r"[^/]+:(?![\d*]+\.[\d*]+\.[\d*]+(/|$))", name
+    ):  # A colon, but no version after it.
         raise FewshotError(
             f"tfds:{name} has a namespace, which tfds would look up in an online index and fetch "
             "code for. Save its builder, and give that file: tfds:PATH.py"
         )
-    short = parsed.name
+    short = re.split("[/:]", name)[0]
     if short not in tfds.list_builders(with_community_datasets=False):
         layouts = (f"{short}.py", f"{short}/{short}_dataset_builder.py", f"{short}/{short}.py")
         for folder in ("", *os.environ.get("PYTHONPATH", "").split(os.pathsep)):
@@ -112,72 +113,83 @@ def _registered(name: str) -> str:
     return name
 
 
-class _InMemory(list[bytes]):
+class _TFRecords:
+    """TFRecord shards read by row, which tfds cannot do without TensorFlow."""
+
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self.shards, places = shards, []
+        for number, shard in enumerate(shards):
+            start, end = 0, shard.stat().st_size
+            with shard.open("rb") as file:
+                while start < end:
+                    file.seek(start)
+                    length = int.from_bytes(file.read(8), "little")
+                    places.append((number, start + _BEFORE, length))
+                    start += _BEFORE + length + _AFTER
+            if start != end:
+                raise ValueError(f"{shard.name} is cut off")
+        self.places = np.array(places, np.int64).reshape(-1, 3)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
     def __getitems__(self, rows: list[int]) -> list[bytes]:
-        return [self[row] for row in rows]
+        records = []
+        for number, places in itertools.groupby(self.places[rows].tolist(), lambda place: place[0]):
+            with self.shards[number].open("rb") as file:
+                for _, start, length in places:
+                    file.seek(start)
+                    records.append(file.read(length))
+        return records
 
 
-def _in_memory(builder: Any, downloads: Path) -> dict[str, Any]:
-    """The records that preparing would write, in the same order."""
-    config = tfds.download.DownloadConfig(try_download_gcs=False)
-    manager = builder._make_download_manager(downloads, config)
-    splits = {}
-    for split, examples in builder._split_generators(manager).items():
-        hasher, serialize = Hasher(split), builder.info.features.serialize_example
-        records = {
-            key if builder.info.disable_shuffling else hasher.hash_key(key): serialize(example)
-            for key, example in examples
-        }
-        splits[str(split)] = _InMemory(records[key] for key in sorted(records))
-    return splits
-
-
-def _prepare(name: str, root: Path) -> Any:
+def _prepared(name: str, root: Path) -> Any:
+    """The builder of a prepared copy in `root`, which is made if there is none."""
+    builder = tfds.builder(name, data_dir=root)
+    if builder.is_prepared():
+        return builder
+    # tfds writes these two without TensorFlow. array-record has no wheels for Windows.
+    file_format = "array_record" if importlib.util.find_spec("array_record") else "parquet"
     root.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(root / "fewshot.lock"):
-        # Another run may have done it by now.
-        builder = tfds.builder(name, data_dir=root, file_format="array_record")
+        # A new builder sees the copy that another run may have made while this one waited.
+        builder = tfds.builder(name, data_dir=root, file_format=file_format)
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
     return builder
 
 
-def _open(name: str, root: Path) -> tuple[Any, dict[str, Any]]:
-    """The builder, and each split's records: from its prepared copy, or else from memory."""
-    builder = tfds.builder(name, data_dir=root)
-    if builder.is_prepared() and builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
-        with _explained(name, builder.data_dir):
-            shards = {split: info.filepaths for split, info in builder.info.splits.items()}
-            return builder, {split: TFRecords([*map(Path, shards[split])]) for split in shards}
-    has_array_record = importlib.util.find_spec("array_record")
-    try:
-        if not has_array_record:
-            if not hasattr(builder, "_split_generators"):
-                raise FewshotError(f"Reading {builder.data_dir} needs: pip install array-record")
-            (root / "downloads").mkdir(parents=True, exist_ok=True)
-            return builder, _in_memory(builder, root / "downloads")
-        if not builder.is_prepared():
-            builder = _prepare(name, root)
-    except Exception as error:
-        causes = " ".join(map(str, _causes(error)))
-        if not (reason := next((text for text in _CANNOT_WRITE if text in causes), None)):
-            raise
-        log.warning(f"{root} cannot be written ({reason}); preparing {name} in memory.")
-        with tempfile.TemporaryDirectory() as downloads:
-            return builder, _in_memory(builder, Path(downloads))
-    with _explained(name, builder.data_dir):
-        return builder, {split: s.data_source for split, s in builder.as_data_source().items()}
+def _undecoded_splits(builder: Any) -> dict[str, Any]:
+    if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+        return {
+            split: _TFRecords([Path(shard) for shard in info.filepaths])
+            for split, info in builder.info.splits.items()
+        }
+    return builder.as_data_source(deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
 
 
 class Records:
     """A builder's splits, read by row."""
 
     def __init__(self, name: str) -> None:
-        tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Or it asks Google for metadata.
         tfds.disable_progress_bar()
         with _explained(name), contextlib.redirect_stdout(sys.stderr):
-            builder, self.splits = _open(_registered(name), data_folder())
+            builder = self._prepare(_registered(name), data_folder())
         self.name, self.folder, self.features = name, builder.data_dir, builder.info.features
+        with _explained(name, self.folder):
+            self.splits = _undecoded_splits(builder)
+
+    def _prepare(self, name: str, root: Path) -> Any:
+        try:
+            return _prepared(name, root)
+        except Exception as error:
+            messages = " ".join(map(str, causes(error)))
+            if not (reasons := [text for text in _CANNOT_WRITE if text in messages]):
+                raise
+        log.warning(f"{root} cannot be written ({reasons[0]}); using a temporary folder.")
+        temporary = tempfile.mkdtemp(prefix="fewshot-")
+        weakref.finalize(self, shutil.rmtree, temporary, ignore_errors=True)
+        return _prepared(name, Path(temporary))
 
     def _decode(self, name: str, stored: Any) -> Any:
         feature = self.features[name]
