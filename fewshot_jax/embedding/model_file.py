@@ -156,8 +156,9 @@ def from_parts(
         fields["calibration"] = from_header(stored)
     if stored := header.get("backbone"):
         named = Reference(*stored)
-        found = backbone if backbone and backbone.sha256 == named.sha256 else named
-        _, params, fields["backbone"] = pretrained.load(*found)
+        if backbone and backbone.sha256 == named.sha256:
+            named = named._replace(name=backbone.name, revision=backbone.revision)
+        _, params, fields["backbone"] = pretrained.load(*named)
         tree["params"] = params | tree.get("params", {})
     model = Model(**fields, variables=tree, path=path)
     if header["network"]["name"] is None:

@@ -157,8 +157,9 @@ def test_only_the_settings_that_change_the_features_must_stay_the_same():
     configure("tiny", transformers_version="99", mlp_ratio=2.0, qkv_bias=True)
     Gallery.load("g")
     configure("tiny", num_attention_heads=4)
-    with pytest.raises(FewshotError, match=r"config\.json is damaged, or is another version"):
-        Gallery.load("g")
+    for model in (None, "tiny"):
+        with pytest.raises(FewshotError, match=r"config\.json is damaged, or is another version"):
+            Gallery.load("g", model)
 
 
 @pytest.mark.parametrize("change", [{"hidden_act": "relu"}, {"model_type": "vit"}])

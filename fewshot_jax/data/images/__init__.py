@@ -94,6 +94,7 @@ def decode_ink(source: ImageLike, white: float | None = None) -> np.ndarray:
 
 
 def redrawn(grey: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """The ink of a grey image, drawn again in one pen, or in MNIST's style unless it has that."""
     size, framing = preprocessing.size, preprocessing.framing
     if framing == "strokes":
         return ink.as_strokes(*ink.centre_lines(grey), size)[..., None]
@@ -139,11 +140,11 @@ def _unusable(array: np.ndarray, expected: str) -> FewshotError:
 
 
 def _checked_array(array: np.ndarray, expected: str) -> np.ndarray:
-    shape = array.shape[expected == _BATCH :]
-    # A last axis this short is channels: one colour image given where a batch is due.
-    shaped = len(shape) in (2, 3) and min(shape[:2]) > 4 - 4 * (len(shape) == 3)
-    numeric = array.dtype.kind in "biuf"
-    if not numeric or not shaped or shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+    shape = array.shape[1:] if expected == _BATCH else array.shape
+    # A side of four or fewer would be channels: one colour image given where a batch is due.
+    grey = len(shape) == 2 and min(shape) > 4
+    with_channels = len(shape) == 3 and min(shape) > 0 and shape[2] <= 4
+    if array.dtype.kind not in "biuf" or not (grey or with_channels):
         raise _unusable(array, expected)
     return array
 
@@ -160,8 +161,8 @@ def naming(source: ImageLike, number: object = "") -> Iterator[None]:
 
 
 def require_scale(images: Sequence[ImageLike] | np.ndarray, white: float | None) -> None:
+    """Refuse arrays that are not uint8, unless `white` says how to scale them."""
     for array in [images] if isinstance(images, np.ndarray) else images:
-        # Nothing says what such an array's white is.
         if isinstance(array, np.ndarray) and array.dtype != np.uint8 and not white:
             raise _unusable(array, _BATCH if array is images else _ONE)
 
@@ -203,7 +204,8 @@ def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> n
     require_scale(images, white)
     shape = (len(images), preprocessing.size, preprocessing.size, preprocessing.channels)
     prepared, todo = np.empty(shape, np.uint8), np.arange(len(images))
-    if isinstance(images, np.ndarray) and np.atleast_3d(images[:1].sum(0)).shape == shape[1:]:
+    # An array of the right shape skips the work on each image, or most of it.
+    if isinstance(images, np.ndarray) and (*images.shape, 1)[:4] == shape:
         if preprocessing.framing == "pixels":
             return levels.eight_bit(images, white).reshape(shape)
         if preprocessing.framing == "digits":
