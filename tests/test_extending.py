@@ -108,5 +108,5 @@ def test_a_changed_algorithm_changes_a_recipes_behaviour(monkeypatch):
     recipe = recipes.MCR["sprint"].updated(loss="hscore")
     before = dependence.behaviour(recipe)
     dependence._toy_run.cache_clear()
-    monkeypatch.setattr("fewshot_jax.optim.orthogonal._ITERATIONS", 1)
+    monkeypatch.setattr("fewshot_jax.optim._ITERATIONS", 1)
     assert not dependence.same(before, dependence.behaviour(recipe))

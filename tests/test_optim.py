@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import optim, recipes
-from fewshot_jax.optim.orthogonal import orthogonalize
+from fewshot_jax.optim import orthogonalize
 from fewshot_jax.recipes.optimizer import build_optimizer
 
 

@@ -19,8 +19,7 @@ from fewshot_jax.evaluation.embeddings import evaluate
 from fewshot_jax.recipes import tasks
 from fewshot_jax.recipes.settings import MCRRecipe
 from fewshot_jax.training import devices
-from fewshot_jax.training.feed import feed
-from fewshot_jax.training.task import Task
+from fewshot_jax.training.task import Task, feed
 
 
 def _data(side: int, count: int, classes: int) -> Dataset:

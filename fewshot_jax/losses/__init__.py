@@ -25,13 +25,13 @@ from fewshot_jax.losses.pairs import (
     all_pairs_siamese_loss,
     contrastive_loss,
     siamese_loss,
+    triplet_loss,
 )
 from fewshot_jax.losses.softmax import (
     cosine_softmax_loss,
     prototypical_loss,
     supervised_contrastive_loss,
 )
-from fewshot_jax.losses.triplets import triplet_loss
 
 __all__ = [
     "all_pairs_contrastive_loss",

@@ -20,7 +20,7 @@ from fewshot_jax.recipes.settings import BackboneRecipe, Recipe
 from fewshot_jax.reporting import sections
 from fewshot_jax.reporting.page import Section, write_page
 from fewshot_jax.training import devices, loop
-from fewshot_jax.training.interrupts import Interrupted, stop_requests
+from fewshot_jax.training.loop import Interrupted, stop_requests
 from fewshot_jax.training.runs import Run, Stage, open_run
 from fewshot_jax.training.settings import RunOptions
 from fewshot_jax.training.step import Weights

@@ -1,8 +1,10 @@
-"""The one training loop: steps, logging, validation and checkpoints."""
+"""The one training loop: steps, logging, validation, checkpoints, and stopping on request."""
 
+import contextlib
 import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -15,11 +17,38 @@ from fewshot_jax._runtime.checks import explained
 from fewshot_jax._runtime.terminal import log
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.training import checkpoints, devices
-from fewshot_jax.training.feed import feed
-from fewshot_jax.training.interrupts import Interrupted, stop_requests
 from fewshot_jax.training.runs import Stage
 from fewshot_jax.training.step import State, Weights
-from fewshot_jax.training.task import Task
+from fewshot_jax.training.task import Task, feed
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on request, after saving a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the signals received so far. A third one stops the program where it is."""
+    received: list[int] = []
+
+    def receive(number: int, _: Any) -> None:
+        received.append(number)
+        if len(received) > 2:  # `make` and `timeout` pass on a signal that we also got.
+            raise KeyboardInterrupt
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    earlier = {number: signal.signal(number, receive) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
 
 _CHECKPOINT_SECONDS = 60
 

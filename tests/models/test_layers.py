@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from fewshot_jax import recipes
 from fewshot_jax.models import Encoder, FastConv, FastDense, convolution, modes
-from fewshot_jax.models.convolution import tiles, transforms
+from fewshot_jax.models.convolution import transforms
 from fewshot_jax.models.heads import init_pair_head
 from fewshot_jax.models.layers import BatchNorm, dropout
 from fewshot_jax.models.modes import TrainingRows
@@ -82,7 +82,7 @@ def test_each_transform_with_any_tiling(method, size, taps, tile, pad):
             x, kernel, (1, 1), [(pad, 1), (0, pad)], dimension_numbers=layouts
         )
 
-    found = value_and_gradients(lambda x, kernel: tiles.transformed(x, kernel, method, *axes))
+    found = value_and_gradients(lambda x, kernel: transforms.transformed(x, kernel, method, *axes))
     assert_close(jax.jit(found)(x, kernel), jax.jit(value_and_gradients(plain))(x, kernel))
 
 

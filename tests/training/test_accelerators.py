@@ -12,7 +12,7 @@ from fewshot_jax.embedding import batches
 from fewshot_jax.models import MLP
 from fewshot_jax.recipes import tasks
 from fewshot_jax.training import devices, loop
-from fewshot_jax.training.feed import feed
+from fewshot_jax.training.task import feed
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 1), np.uint8)
 BATCH_FIRST = "[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"

@@ -16,7 +16,7 @@ from fewshot_jax.data.samplers import Batch
 from fewshot_jax.recipes import tasks
 from fewshot_jax.recipes.settings import SiameseLoss
 from fewshot_jax.training import devices, step
-from fewshot_jax.training.feed import feed
+from fewshot_jax.training.task import feed
 from tests import support
 from tests.support import TINY, read_json
 

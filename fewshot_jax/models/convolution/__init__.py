@@ -18,8 +18,7 @@ from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.models.convolution import transforms
 from fewshot_jax.models.convolution.patches import Padding, Pair, shifted, unfolded
 from fewshot_jax.models.convolution.pooling import max_pool
-from fewshot_jax.models.convolution.tiles import Method, transformed
-from fewshot_jax.models.convolution.transforms import Axis
+from fewshot_jax.models.convolution.transforms import Axis, Method, transformed
 
 Layout = Literal["NHWC", "HWNC"]
 _MAX_UNFOLDED_CHANNELS = 4

@@ -1,13 +1,19 @@
-"""The constant matrices that turn a convolution into a few large matrix products.
+"""Convolution by tiles, in Winograd's or Fourier's domain, as a few large matrix products.
 
-Winograd's and Fourier's methods share one shape: map tiles of the image and the kernel into a
-domain where convolution is a product, multiply there, and map back. Only the matrices differ.
-Padding and the overlap of tiles are folded into them, so nothing is padded or gathered at run time.
+Both methods map tiles of the image and the kernel into a domain where convolution is a product,
+multiply there, and map back. Only their constant matrices differ. Padding and the overlap of tiles
+are folded into those, so nothing is padded or gathered at run time.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
+from fewshot_jax._runtime.fusion import materialize
+from fewshot_jax.models.convolution.products import mix, product
 
 # Rounding error grows fast with Winograd's points: ten keep it near 1e-5 of the output's scale.
 MAX_WINOGRAD_POINTS = 10
@@ -111,3 +117,34 @@ def fourier(height: Axis, width: Axis) -> Transform:
         columns_back=columns_back.reshape(2 * width.outputs, -1),
         rows_back=_parts(rows_back.conj(), 2).reshape(-1, height.outputs).T,
     )
+
+
+Method = Callable[[Axis, Axis], Transform]
+
+
+def transformed(images: Array, kernel: Array, method: Method, height: Axis, width: Axis) -> Array:
+    """Stride-1 convolution in the domain of `method`, where it is one product a point.
+
+    A kernel with three axes is in that domain already.
+    """
+    transform = method(height, width)
+    *_, batch, channels = images.shape
+    features = kernel.shape[-1]
+    row_points, column_points, taps = transform.kernel.shape
+    groups = row_points * height.tiles
+
+    x = mix(transform.rows, materialize(images).reshape(height.size, -1))
+    x = mix(transform.columns, x.reshape(groups, -1, batch * channels))
+    if kernel.ndim == 3:
+        x = x.reshape(row_points, height.tiles, column_points, -1).swapaxes(1, 2)
+        y = product(x.reshape(len(kernel), -1, channels), kernel, x.dtype)
+        y = y.reshape(row_points, column_points, height.tiles, -1).swapaxes(1, 2)
+    else:
+        w = mix(transform.kernel.reshape(-1, taps), kernel.reshape(taps, -1))
+        # Repeating the kernel for each row of tiles is cheaper than transposing many images.
+        w = jnp.repeat(w.reshape(row_points, 1, -1), height.tiles, axis=1)
+        w = materialize(w.reshape(groups * column_points, channels, features))
+        y = product(x.reshape(len(w), -1, channels), w, x.dtype)
+    y = mix(transform.columns_back, y.reshape(groups, -1, batch * features))
+    y = mix(transform.rows_back, y.reshape(transform.rows_back.shape[1], -1))
+    return materialize(y.reshape(height.outputs, width.outputs, batch, features))
