@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,15 +12,11 @@ from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data import images
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.data.tfds import data_folder
 from fewshot_jax.errors import FewshotError
 
 # Raise this when preprocessing changes.
 _REVISION = 1
-
-
-def data_folder() -> Path:
-    """tfds's own folder, found without the second that importing it takes."""
-    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
 
 
 def _cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset]) -> Dataset:

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from fewshot_jax._runtime.terminal import log
-from fewshot_jax.errors import FewshotError, causes
+from fewshot_jax.errors import FewshotError, why_download_failed
 from fewshot_jax.models.vit import ViT
 
 DEFAULT = "facebook/dinov2-small"
@@ -88,25 +88,6 @@ def _own_copy(name: str) -> Path:
     return Path(root, name)
 
 
-def _download_failure(error: BaseException) -> str:
-    """The cause in plain words. The hub's client wraps most of them in one general error."""
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
-    for cause in causes(error):
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, OfflineModeIsEnabled):
-            return "HF_HUB_OFFLINE is set"
-        if status == 404:
-            return f"404: the hub has no such model, or not with its weights in one {_WEIGHTS}"
-        if status in (401, 403):
-            return f"{status}: access is refused; the model may be private, gated or misspelled"
-        if status:
-            return f"the hub answers {status}"
-        if isinstance(cause, OSError) and cause.strerror:
-            return f"{cause.strerror}: {cause.filename}" if cause.filename else cause.strerror
-    return str(cause) or type(cause).__name__
-
-
 def _download(name: str, revision: str) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -116,8 +97,8 @@ def _download(name: str, revision: str) -> Path:
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
             base = f"https://huggingface.co/{name}/resolve/{commit}"
             raise FewshotError(
-                f"There is no copy of {name} here, and it cannot be downloaded "
-                f"({_download_failure(error)}). Put these files in {_own_copy(name)}:"
+                f"There is no copy of {name} here, and its {file} cannot be downloaded "
+                f"({why_download_failed(error)}). Put these files in {_own_copy(name)}:"
                 f"\n  {base}/{_CONFIG}\n  {base}/{_WEIGHTS}"
             ) from error
 

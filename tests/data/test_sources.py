@@ -64,6 +64,9 @@ def test_a_cut_download_is_named_and_not_kept(server, tiny_mnist):
     file.write_bytes(whole[:500])
     with pytest.raises(FewshotError, match=f"{file.name} failed .cut off"):
         assert_loads()
+    file.unlink()
+    with pytest.raises(FewshotError, match=f"{file.name} failed .HTTP 404"):
+        assert_loads()
     file.write_bytes(whole)
     assert_loads()
 
@@ -75,6 +78,7 @@ def test_without_data_or_network_it_says_what_to_put_where(tiny_mnist, fewshot):
     ):
         done = fewshot(command)
         assert done.status == 1 and "FEWSHOT_ARCHIVES" in done.err and file in done.err
+        assert "refused" in done.err
     assert not Path("runs").exists()
 
 

@@ -116,7 +116,7 @@ def test_a_cache_that_was_filled_by_commit_is_found(hub):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (404, "404: the hub has no such model"),
+        (404, "404: there is no such file"),
         (403, "403: access is refused"),
         ("offline", "HF_HUB_OFFLINE"),
         ("disk", "Not a directory"),

@@ -193,11 +193,6 @@ def unless_failed(results: Iterable[Result | FewshotError]) -> Iterator[Result]:
         yield result
 
 
-def each_prepared(items: Any, style: Preprocessing, numbers: Any = None) -> Iterator[np.ndarray]:
-    work = partial(prepare_one, preprocessing=style)
-    return unless_failed(attempts(work, items, style.framing == "photo", numbers))
-
-
 def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> np.ndarray:
     """(n, size, size, channels) uint8. Errors name the file, or the image's entry in `numbers`."""
     images, white = as_sequence(images), preprocessing.white
@@ -213,6 +208,8 @@ def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> n
             todo = np.flatnonzero(~ink.in_digit_style(prepared[..., 0]))
     rest = [images[index] for index in todo]
     names = todo if numbers is None else [numbers[index] for index in todo]
-    for index, pixels in zip(todo, each_prepared(rest, preprocessing, names), strict=True):
+    work = partial(prepare_one, preprocessing=preprocessing)
+    results = attempts(work, rest, preprocessing.framing == "photo", names)
+    for index, pixels in zip(todo, unless_failed(results), strict=True):
         prepared[index] = pixels
     return prepared

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from fewshot_jax.errors import FewshotError
+from fewshot_jax.errors import FewshotError, why_download_failed
 
 Example = dict[str, Any]
 UNREADABLE = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error)
@@ -113,7 +113,7 @@ def locate(archive: Archive, downloads: Path) -> Path:
     try:
         return Path(pooch.retrieve(url, archive.sha256, archive.name, downloads, downloader=fetch))
     except (OSError, ValueError) as error:
-        cause = "cut off or altered" if "SHA256" in str(error) else type(error).__name__
+        cause = "cut off or altered" if "SHA256" in str(error) else why_download_failed(error)
         raise FewshotError(
             f"The download of {url} failed ({cause}), and nothing of it was kept. "
             f"Try again, or fetch the data yourself. {_where_to_put(archive)}"

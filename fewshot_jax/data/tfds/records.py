@@ -21,8 +21,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
 from fewshot_jax._runtime.terminal import log
-from fewshot_jax.data.built_in import data_folder
-from fewshot_jax.data.tfds import builders  # noqa: F401  (importing registers them)
+from fewshot_jax.data.tfds import builders, data_folder  # noqa: F401  (builders register)
 from fewshot_jax.errors import FewshotError, causes
 
 _CHUNK = 1024
