@@ -19,10 +19,6 @@ def identity(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
-def of_arrays(pixels: np.ndarray) -> np.ndarray:
-    return np.fromiter((identity(image.tobytes()) for image in pixels), np.int64)
-
-
 def _decoded(path: Path) -> tuple[int, int, bool]:
     """The pixel count, the identity of the pixels, and True for having decoded them."""
     image = decoding.read(path)
@@ -54,6 +50,14 @@ def of_files(paths: Sequence[Path]) -> np.ndarray:
     return identities
 
 
+def of_splits(splits: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The identities in each split, which is an array of pixels or of paths."""
+    if splits[0].dtype != object:
+        return [np.fromiter((identity(x.tobytes()) for x in split), np.int64) for split in splits]
+    ends = np.cumsum([len(split) for split in splits])
+    return np.split(of_files(list(np.concatenate(splits))), ends[:-1])
+
+
 def warn_of_conflicting_labels(
     splits: dict[str, Dataset], describe: Callable[[str, int], object]
 ) -> None:
@@ -63,17 +67,18 @@ def warn_of_conflicting_labels(
     """
     every = np.concatenate([np.asarray(data.identities) for data in splits.values()])
     values, counts = np.unique(every, return_counts=True)
-    filed: dict[int, dict[str, object]] = {}
+    filed: dict[int, dict[str, tuple[str, int]]] = {}
     for split, data in sorted(splits.items(), key=lambda each: each[0] != "train"):
         assert data.identities is not None
         rows = np.asarray(data.images)
         for row in np.flatnonzero(np.isin(data.identities, values[counts > 1])):
             classes = filed.setdefault(data.identities[row], {})
-            classes.setdefault(data.class_names[data.labels[row]], describe(split, int(rows[row])))
+            classes.setdefault(data.class_names[data.labels[row]], (split, int(rows[row])))
     clashes = [list(classes.items()) for classes in filed.values() if len(classes) > 1]
     for (first, here), (second, there), *_ in clashes[:_MAX_NAMED]:
         log.warning(
-            f"Warning: one image is filed under both {first} ({here}) and {second} ({there})."
+            f"Warning: one image is filed under both {first} ({describe(*here)}) and {second} "
+            f"({describe(*there)})."
         )
     if len(clashes) > _MAX_NAMED:
         log.warning(f"{len(clashes) - _MAX_NAMED:,} more images are filed under two classes.")

@@ -16,7 +16,7 @@ from fewshot_jax.data.tfds.archives import OMNIGLOT
 from fewshot_jax.errors import FewshotError
 
 Kind = Literal["ink", "photo"]
-Fetch = Callable[[str, np.ndarray], Any]
+Fetch = Callable[[str, np.ndarray], Any]  # from a split and row numbers to undecoded images
 BUILT_IN = ("mnist", "digits", "omniglot", "omniglot-small1", "omniglot-small2")
 _MAX_BYTES_IN_MEMORY = 1 << 30
 _SAMPLE = 48
@@ -61,7 +61,7 @@ def open_source(
 
         digits = load_digits()
         pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)
-        source = replace(_arrays(name, {"train": (pixels, digits.target)}), kind="ink")
+        source = replace(_listed_source(name, {"train": (pixels, digits.target)}), kind="ink")
     elif name in BUILT_IN:
         background = name.partition("-")[2] or "background"
         count = OMNIGLOT[background].images
@@ -74,7 +74,7 @@ def open_source(
         source = _folder(Path(name), may_lack_labels)
     elif Path(name).is_file():
         arrays, why = npz.read(Path(name), may_lack_labels)
-        source = replace(_arrays(str(Path(name).resolve()), arrays), unlabelled=why)
+        source = replace(_listed_source(str(Path(name).resolve()), arrays), unlabelled=why)
     else:
         raise FewshotError(
             f"--dataset {name} is no file or folder, and not one of {', '.join(BUILT_IN)} "
@@ -99,16 +99,19 @@ def _stored_values(fetch: Fetch, rows: np.ndarray) -> Iterator[np.ndarray]:
             yield values
 
 
-def _described(
+def _sampled_source(
     name: str,
     count: int,
     classes: int,
     splits: tuple[str, ...],
     fetch: Fetch,
     label: Callable[[], dict[str, Dataset]],
-    describe: Callable[[str, int], object] = lambda split, row: f"{split} image {row}",
 ) -> Source:
-    """A source from a way to fetch raw images by row, and one to label and identify them all."""
+    """A source whose kind, size, channels and white are judged from a sample of its images.
+
+    `label` gives each split's labels and identities, with row numbers in place of images. It reads
+    every image, so it is not called until a split is loaded.
+    """
     sampled = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(int)
     sample = [
         (x.dtype == np.uint8, x.max() > levels.FEW_LEVELS, _inspect(x, None))
@@ -120,10 +123,14 @@ def _described(
         looks = tuple(_inspect(x, white) for x in _stored_values(fetch, sampled))
     sides, colourful, drawings = zip(*looks, strict=True)
 
+    def describe(split: str, row: int) -> object:
+        [item] = fetch(split, np.array([row]))
+        return item if isinstance(item, Path) else f"{split} image {row}"
+
     @functools.cache
     def labelled() -> dict[str, Dataset]:
-        """Its `images` are the rows to fetch."""
-        copies.warn_of_conflicting_labels(parts := label(), describe)
+        parts = label()
+        copies.warn_of_conflicting_labels(parts, describe)
         return parts
 
     def read(split: str, preprocessing: Preprocessing) -> Dataset:
@@ -140,27 +147,21 @@ def _described(
     return Source(name, kind, int(np.median(sides)), channels, count, classes, splits, read, white)
 
 
-def _listed(
-    name: str,
-    splits: Mapping[str, tuple[np.ndarray, Any]],
-    identify: Callable[[], list[np.ndarray]],
-    **describe: Any,
-) -> Source:
+def _listed_source(name: str, splits: Mapping[str, tuple[np.ndarray, Any]]) -> Source:
+    """A source from each split's images, as pixels or as paths, and their class names."""
+
     def label() -> dict[str, Dataset]:
+        found = copies.of_splits([items for items, _ in splits.values()])
         return {
             split: Dataset.named(np.arange(len(items)), names, identities=identities)
-            for (split, (items, names)), identities in zip(splits.items(), identify(), strict=True)
+            for (split, (items, names)), identities in zip(splits.items(), found, strict=True)
         }
 
+    def fetch(split: str, rows: np.ndarray) -> np.ndarray:
+        return splits[split][0][rows]
+
     items, names = splits["train"]
-    sizes = len(items), len(np.unique(names))
-    return _described(
-        name, *sizes, tuple(splits), lambda split, rows: splits[split][0][rows], label, **describe
-    )
-
-
-def _arrays(name: str, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Source:
-    return _listed(name, splits, lambda: [copies.of_arrays(x) for x, _ in splits.values()])
+    return _sampled_source(name, len(items), len(np.unique(names)), tuple(splits), fetch, label)
 
 
 def _why_unlabelled(files: Mapping[str, list[tuple[Path, str]]]) -> str:
@@ -183,15 +184,7 @@ def _folder(folder: Path, may_lack_labels: bool) -> Source:
         split: (np.array([file for file, _ in found], object), ["" if why else n for _, n in found])
         for split, found in files.items()
     }
-
-    def identify() -> list[np.ndarray]:
-        parts = [files for files, _ in splits.values()]
-        ends = np.cumsum([len(files) for files in parts])
-        return np.split(copies.of_files(list(np.concatenate(parts))), ends[:-1])
-
-    name = str(folder.resolve())
-    source = _listed(name, splits, identify, describe=lambda split, row: splits[split][0][row])
-    return replace(source, unlabelled=why)
+    return replace(_listed_source(str(folder.resolve()), splits), unlabelled=why)
 
 
 def _tfds(name: str) -> Source:
@@ -226,4 +219,4 @@ def _tfds(name: str) -> Source:
         return np.stack(found) if alike else found
 
     sizes = len(records.splits[own["train"]]), len(names)
-    return _described(name, *sizes, tuple(own), fetch, lambda: {k: label(own[k]) for k in own})
+    return _sampled_source(name, *sizes, tuple(own), fetch, lambda: {k: label(own[k]) for k in own})

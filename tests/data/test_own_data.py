@@ -120,6 +120,12 @@ def test_files_of_unread_types_are_counted_once_and_litter_is_not(read, caplog):
     assert "2 .DNG, 1 .txt" in warning and "data/cat/1.DNG" in warning
 
 
+def test_a_split_that_is_read_as_a_class_is_named(caplog):
+    fill("pets_train/cat", "pets_train/dog", "val/cat", "val/dog")
+    assert found() == {"train": {"pets_train": 6, "val": 6}}
+    assert "data/val is read as a class" in caplog.text
+
+
 def test_splits_without_classes_are_refused():
     fill("train", "test")
     with pytest.raises(FewshotError, match="divided into splits"):

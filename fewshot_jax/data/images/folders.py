@@ -113,10 +113,10 @@ def image_files(path: Path) -> list[Path]:
     images = list(filter(_is_image, files))
     if unread := set(files) - set(images):
         types = Counter(file.suffix or "without a suffix" for file in sorted(unread))
-        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in types.most_common(8))
+        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in types.most_common())
         log.warning(
-            f"Left out {len(unread):,} of the files in {path}, for being of types that are not "
-            f"read ({counts}), such as {min(unread)}."
+            f"{path}: files of types that are not read are left out ({counts}), such as "
+            f"{min(unread)}."
         )
     return images
 
@@ -162,8 +162,8 @@ def _split_folders(folder: Path) -> dict[str, _Classes]:
         if each not in named and any(map(_is_image, _walk(each, set(), _above(each), set())))
     ]
     if others and (len(splits) < 2 or not nested):
-        if "train" in nested:
-            log.warning(f"{folder}: the training folder is read as a class, like {others[0]}.")
+        if nested:
+            log.warning(f"{next(iter(named))} is read as a class, like {others[0]}, not a split.")
         return {}
     if "train" not in nested:
         raise FewshotError(
