@@ -1,30 +1,108 @@
-"""Maximal correlation regression as a scikit-learn classifier."""
+"""Maximal correlation regression as a scikit-learn classifier.
 
-import functools
+The closed form is least squares on one-hot labels. That hides classes that lie between others, and
+its scores are no probabilities, so the classifier goes on from it to minimise the cross-entropy.
+"""
+
 from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-import optax
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import log_softmax, softmax
 from sklearn import base
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
-from fewshot_jax.estimators import learned
-from fewshot_jax.mcr import canonical, readout, ridge, rows
+from fewshot_jax.estimators.network import BATCH_SIZE, Network, Scaler, Trainer, require_count
+from fewshot_jax.mcr import ridge, rows
+from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectra
+from fewshot_jax.mcr.groups import checked_groups, find_groups
 
-_BATCH_SIZE = 256
+_WEIGHT_DECAY, _ITERATIONS = 0.1, 100
+_COLUMNS_A_DIMENSION = 3  # Where there are more, the further ones repeat what the others say.
+_CURVATURE = 0.02  # of the cross-entropy near its minimum, as a share of that at zero
 
 
-@functools.lru_cache(4)
-def _adam(rate: float, steps: int) -> optax.GradientTransformation:
-    """One object for equal settings, so that fitting again does not compile again."""
-    return optax.adam(optax.linear_schedule(rate, 0, steps))
+def _calibrated(data: rows.Labelled, model: mcr.LabelModel) -> LinearMap:
+    """The closed form's scores, times the factor that makes their softmax fit the labels best."""
+    slopes = model.g.T * model.prior
+    scores = data.centred @ slopes[data.varying] + model.prior
+    spread = data.shares @ np.ptp(scores, axis=1) + 1e-12
+    # Labels are smoothed, since a few rows that are all right do not show that all will be.
+    doubt = 1 / (data.count + 2)
+
+    def cross_entropy(log_factor: float) -> float:
+        logs = log_softmax(np.exp(log_factor) / spread * scores, 1)
+        own = logs[np.arange(len(logs)), data.classes]
+        return -data.shares @ ((1 - doubt) * own + doubt * logs.mean(1))
+
+    factor = np.exp(minimize_scalar(cross_entropy, bounds=(-6, 6)).x) / spread
+    return LinearMap(model.mean, factor * slopes, factor * model.prior)
+
+
+def _penalty(data: rows.Labelled, spectrum: Spectrum) -> float:
+    """The ridge on the logits: a prior that weights are of size 1 in units of the noise."""
+    variances, directions = spectrum
+    total = variances.sum()
+    between = data.prior @ np.sum((data.class_means @ directions) ** 2, 1)
+    # The variance within classes. The total variance counts as one more observation of it.
+    within = (data.count * (total - between) + total) / (max(data.count - len(data.prior), 0) + 1)
+    # The effective dimension is total² / tr Σ². Sampling adds total² / n to the divisor.
+    concentration = np.sum(variances**2) / max(total**2, 1e-300) - 1 / data.count
+    columns = min(len(data.spread), _COLUMNS_A_DIMENSION / max(concentration, 1e-12))
+    return min(within, total) / max(columns, 1) / data.count
+
+
+def _refined(data: rows.Labelled, spectrum: Spectrum) -> LinearMap:
+    """The logits that minimise the cross-entropy under a ridge, along the spectrum's directions."""
+    variances, classes = spectrum.variances, len(data.prior)
+    penalty = _penalty(data, spectrum)
+    # In these coordinates the loss is nearly round, so L-BFGS needs few steps.
+    whitening = spectrum.whitening(penalty * classes / _CURVATURE)
+    white = np.c_[data.centred @ whitening, np.ones(len(data.centred))]
+    penalties = np.r_[penalty / (variances + penalty * classes / _CURVATURE), 0][:, None]
+    start = np.r_[(data.class_means @ whitening).T, np.log(data.prior)[None]]
+    own = np.arange(len(white)), data.classes
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        table = flat.reshape(start.shape)
+        logits = white @ table
+        logits -= logits.max(1, keepdims=True)
+        own_logits = logits[own]
+        errors = np.exp(logits, out=logits)
+        totals = errors.sum(1)
+        errors *= (data.shares / totals)[:, None]
+        errors[own] -= data.shares
+        value = data.shares @ (np.log(totals) - own_logits) + np.sum(penalties * table**2) / 2
+        return value, (white.T @ errors + penalties * table).ravel()
+
+    options = {"maxiter": _ITERATIONS, "ftol": 1e-5, "gtol": 1e-7}
+    found = minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    table = found.x.reshape(start.shape)
+    return LinearMap(data.mean, data.widened(whitening @ table[:-1]), table[-1])
+
+
+def _trained_network(
+    trainer: Trainer, x: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> Network:
+    from fewshot_jax.models import LabelHScore
+
+    # Rows are drawn in an order that depends only on their values. A repeated row and a heavier
+    # one then give the same batches.
+    order = np.lexsort((labels, np.sum(x * trainer.rng.normal(size=x.shape[1]), 1)))
+    ends, seed = np.cumsum(weights[order]), trainer.rng.randint(2**31)
+
+    def sample(step: int) -> np.ndarray:
+        draws = np.random.default_rng([seed, step]).uniform(0, ends[-1], BATCH_SIZE)
+        return order[np.searchsorted(ends, draws)]
+
+    classes = int(labels.max()) + 1
+    f, loss = trainer.mlp(classes), LabelHScore(classes)
+    trained = trainer.train(f, loss, x, labels, batch_size=BATCH_SIZE, sampler=sample)
+    return Network.of(trained.variables["params"])
 
 
 class MCRClassifier(
@@ -37,10 +115,11 @@ class MCRClassifier(
 
     Args:
         n_components: how many of the ordered features to keep; by default all, at most classes − 1.
-        shrinkage: "auto" regularises as the rows suggest, and refines the closed form's scores for
-            their projection onto probabilities. A number from 0 to 1, or "ledoit-wolf", predicts
-            with the closed form itself; 0 is the paper's formula.
-        hidden_layer_sizes: empty for a linear f. Otherwise f is a ReLU network of this width or
+        shrinkage: "auto" regularises as the rows suggest, and refines the closed form's scores on
+            the cross-entropy. A number from 0 to 1, or "ledoit-wolf", predicts with the closed form
+            itself; 0 is the paper's formula.
+        class_weight: a dict from label to weight, or "balanced" to weigh all classes alike.
+        hidden_layer_sizes: empty for a linear f. Otherwise f is a network of this width or
             these widths, trained on the H-score; the rest is then applied to its outputs.
         max_steps, learning_rate, random_state: for that training.
 
@@ -52,16 +131,12 @@ class MCRClassifier(
     ['b']
     """
 
-    _parameter_constraints: ClassVar = learned.SETTINGS | {
-        "n_components": [Interval(Integral, 1, None, closed="left"), None],
-        "shrinkage": [Interval(Real, 0, 1, closed="both"), StrOptions({"auto", "ledoit-wolf"})],
-    }
-
     def __init__(
         self,
         n_components: int | None = None,
         *,
         shrinkage: mcr.Shrinkage = "auto",
+        class_weight: dict[Any, float] | str | None = None,
         hidden_layer_sizes: int | Sequence[int] = (),
         max_steps: int = 500,
         learning_rate: float = 1e-2,
@@ -69,95 +144,84 @@ class MCRClassifier(
     ) -> None:
         self.n_components = n_components
         self.shrinkage = shrinkage
+        self.class_weight = class_weight
         self.hidden_layer_sizes = hidden_layer_sizes
         self.max_steps = max_steps
         self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """A `sample_weight` of 0 drops a row, and one of 2 repeats it."""
-        self._validate_params()
-        hidden = learned.widths(self.hidden_layer_sizes)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """A `sample_weight` of 0 drops a row, and 2 repeats it. `groups` are left out whole."""
+        trainer = Trainer.of(self, _WEIGHT_DECAY)
+        ridge.require_shrinkage(self.shrinkage, "auto", "ledoit-wolf")
+        if self.n_components is not None:
+            require_count("n_components", self.n_components)
         X, y = validate_data(self, X, y, dtype=(np.float64, np.float32, np.float16))
         check_classification_targets(y)
-        weights = rows.checked_weights(sample_weight, len(X))
-        if not weights.all():
-            X, y, weights = (each[weights > 0] for each in (X, y, weights))
+        counts = rows.checked_weights(sample_weight, len(X))
+        weights = counts * self._class_weights(y, counts)
+        kept = slice(None) if weights.all() else weights > 0
+        if groups is not None:
+            groups = checked_groups(groups, len(X))[kept]
+        X, y, counts, weights = X[kept], y[kept], counts[kept], weights[kept]
         self.classes_, labels = np.unique(y, return_inverse=True)
-        self.layers_ = self._learn(X.astype(float), labels, weights, hidden) if hidden else []
-        data = rows.checked(self._features(X), labels, weights)
+        groups = find_groups(X, labels, groups, counts)
+        self.network_: Network | None = None
+        if trainer.hidden:
+            self.scaler_ = Scaler.fit(rows.centred(X, groups, weights))
+            self.network_ = _trained_network(trainer, self.scaler_(X), labels, weights)
+        features = rows.centred(self._features(X), groups, weights)
+        data = rows.Labelled(**vars(features), classes=labels)
         choice = ridge.choose(data, self.shrinkage)
         self.solution_ = mcr.solve(data, choice).first(self.n_components)
         self.correlations_ = self.solution_.correlations
         self._n_features_out = len(self.correlations_)
-        self.readout_ = self._readout(data, choice.spectrum)
+        self.logits_ = self._fit_logits(data, choice.spectrum)
         return self
 
-    def _readout(self, data: rows.Labelled, spectrum: canonical.Spectrum) -> readout.Readout:
+    def _class_weights(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """For each row, the weight of its class."""
+        classes, labels = np.unique(y, return_inverse=True)
+        if self.class_weight == "balanced":
+            totals = np.bincount(labels, counts)[labels]
+            return np.divide(counts.sum(), totals, out=np.zeros(len(y)), where=totals > 0)
+        weights = compute_class_weight(self.class_weight, classes=classes, y=y)[labels]
+        return rows.checked_weights(weights, len(y), "class_weight")
+
+    def _fit_logits(self, data: rows.Labelled, spectrum: Spectrum) -> LinearMap:
         if self.shrinkage != "auto":
-            mean, g, prior = self.solution_.label_model()
-            return readout.Readout(mean, g.T * prior, prior)
+            return _calibrated(data, self.solution_.label_model())
         if self.n_components is not None:
             kept = self.solution_.projection[data.varying]
-            [inner] = canonical.quick_spectra(
-                data.centred @ kept, data.shares, np.ones(len(kept.T))
-            )
+            [inner] = quick_spectra(data.centred @ kept, data.shares, np.ones(kept.shape[1]))
             spectrum = inner._replace(directions=kept @ inner.directions)
-        return readout.refined(data, spectrum)
-
-    def _learn(
-        self, X: np.ndarray, labels: np.ndarray, weights: np.ndarray, hidden: tuple[int, ...]
-    ) -> learned.Layers:
-        from fewshot_jax.models import MLP, LabelHScore
-        from fewshot_jax.training.api import train
-
-        rng, classes = check_random_state(self.random_state), len(self.classes_)
-        self.scaler_ = StandardScaler().set_output(transform="default")
-        self.scaler_.fit(X, sample_weight=weights)
-        x = self.scaler_.transform(X)
-
-        # Drawn in an order of their own, a repeated row and a heavier one give the same batches.
-        order = np.lexsort((labels, np.sum(X * rng.normal(size=X.shape[1]), 1)))
-        ends, seed = np.cumsum(weights[order]), int(rng.randint(2**31))
-
-        def sample(step: int) -> np.ndarray:
-            draws = np.random.default_rng([seed, step]).uniform(0, ends[-1], _BATCH_SIZE)
-            return order[np.searchsorted(ends, draws)]
-
-        trained = train(
-            MLP(hidden, classes),
-            LabelHScore(classes),
-            x.astype(np.float32),
-            labels,
-            steps=self.max_steps,
-            batch_size=_BATCH_SIZE,
-            optimizer=_adam(self.learning_rate, self.max_steps),
-            sampler=sample,
-            seed=seed,
-            progress=False,
-        )
-        return learned.layers_of(trained.variables["params"])
+        return _refined(data, spectrum)
 
     def _features(self, X: np.ndarray) -> np.ndarray:
-        for number, layer in enumerate(self.layers_):
-            X = np.maximum(X, 0) if number else self.scaler_.transform(X.astype(float))
-            X = X @ layer["kernel"] + layer["bias"]
-        return X
+        return X if self.network_ is None else self.network_(self.scaler_(X))
 
     def _checked_features(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
+        check_is_fitted(self, "logits_")
         return self._features(validate_data(self, X, dtype=np.float64, reset=False))
+
+    def _logits(self, X: Any) -> np.ndarray:
+        features = self._checked_features(X)
+        return self.logits_(features)
 
     def transform(self, X: Any) -> np.ndarray:
         """The maximally correlated features, most correlated first."""
         return (self._checked_features(X) - self.solution_.mean) @ self.solution_.projection
 
+    def decision_function(self, X: Any) -> np.ndarray:
+        """(n, classes) logits; for two classes, the (n,) log-odds of the second."""
+        logits = self._logits(X)
+        return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
+
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(n, classes) distributions, with columns in the order of `classes_`."""
-        features = self._checked_features(X)
-        return self.readout_.probabilities(features)
+        """(n, classes) distributions, with columns in the order of `classes_`. No entry is 0."""
+        return np.maximum(softmax(self._logits(X), 1), np.finfo(float).tiny)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row."""
-        best = self.predict_proba(X).argmax(1)
+        best = self._logits(X).argmax(1)
         return self.classes_[best]

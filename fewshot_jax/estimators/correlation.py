@@ -1,29 +1,123 @@
-"""The most correlated functions of two views, as a scikit-learn transformer."""
+"""The most correlated functions of the two sides of paired data, as a scikit-learn transformer."""
 
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 from sklearn import base
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fewshot_jax.estimators import learned
-from fewshot_jax.estimators.columns import Columns
-from fewshot_jax.mcr import pairs
-from fewshot_jax.mcr.pairs import Fold
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.estimators import network
+from fewshot_jax.estimators.network import NARROW, Network, Scaler, Trainer
+from fewshot_jax.mcr import ridge
+from fewshot_jax.mcr.canonical import LinearMap, canonical_pairs, quick_spectra
+from fewshot_jax.mcr.groups import Groups, find_groups
+from fewshot_jax.mcr.ridge import Choice
+from fewshot_jax.mcr.rows import Rows, centred
 
+Shrinkage = float | Literal["auto"]
+_RIDGES = (1e-8, 1e-4, 1e-3, 1e-2, 1e-1, 1, 10)  # in mean eigenvalues
 # Each further fold to measure on costs a solve or a training, so wide problems hold out fewer rows.
-_HELD_OUT, _NARROW, _MIN_HELD_OUT = 50_000, 64, 2000
-_DECAY = 0.1
+_HELD_OUT_IF_NARROW, _MIN_HELD_OUT = 50_000, 2000
+_WEIGHT_DECAY = 0.1
 _TYPES = (np.float64, np.float32, np.float16)
+
+
+class Fold(NamedTuple):
+    """The features of both sides for all rows, and the rows that had no part in learning them."""
+
+    x: np.ndarray
+    y: np.ndarray
+    held_out: np.ndarray  # (n,) bool
+
+
+def _candidates(rows: Rows, shrinkage: Shrinkage, widest: int) -> list[Choice]:
+    """The ridges to compare on held-out rows. The first is the default."""
+    if shrinkage != "auto":
+        return [ridge.choose(rows, shrinkage)]
+    if not rows.varying.any():
+        return [ridge.choose(rows, 0)] * (1 + len(_RIDGES))
+    [spectrum] = quick_spectra(rows.centred, rows.shares, ridge.likely_scales(rows)[0])
+    # The default vanishes as the rows outnumber the columns.
+    ridges = np.array([min(widest / rows.count, 1) ** 2, *_RIDGES]) * spectrum.variances.mean()
+    return [Choice(spectrum, each / (1 + each)) for each in ridges]
+
+
+def _whitened(rows: Rows, choice: Choice, projection: np.ndarray) -> LinearMap:
+    """A ridge leaves the components correlated. Gram-Schmidt mends that, and keeps the first."""
+    variances, directions = choice.spectrum
+    triangle = np.linalg.qr(np.sqrt(variances)[:, None] * projection, mode="r")
+    triangle *= np.sign(np.diag(triangle))[:, None]
+    return LinearMap(rows.mean, rows.widened(directions @ projection @ np.linalg.inv(triangle)))
+
+
+def _solutions(
+    x: Rows, y: Rows, count: int, shrinkage: Shrinkage, only: slice = slice(None)
+) -> Iterator[tuple[LinearMap, LinearMap]]:
+    """The two maps for each candidate. They have fewer components if a side lacks directions."""
+    widest = max(x.centred.shape[1], y.centred.shape[1])
+    of_x, of_y = _candidates(x, shrinkage, widest), _candidates(y, shrinkage, widest)
+    # `multi_dot` takes the cheapest order, so wide sides never form their whole cross-covariance.
+    factors = of_y[0].spectrum.directions.T, y.centred.T, x.centred, of_x[0].spectrum.directions
+    cross = np.linalg.multi_dot(factors) / len(x.centred)
+    for for_x, for_y in zip(of_x[only], of_y[only], strict=True):
+        weights = for_y.weights[:, None]
+        left, _, right = canonical_pairs(weights * cross, np.diag(for_x.weights), count)
+        yield _whitened(x, for_x, right), _whitened(y, for_y, weights * left)
+
+
+def _held_out_components(
+    folds: list[Fold], groups: Groups, count: int, shrinkage: Shrinkage
+) -> np.ndarray:
+    """(side, candidate, held-out row, component), scaled to a mean square of one."""
+    parts = []
+    for x, y, held in folds:
+        rest = groups.take(~held)
+        solutions = _solutions(centred(x[~held], rest), centred(y[~held], rest), count, shrinkage)
+        found = np.array([(f(x[held]), g(y[held])) for f, g in solutions]).swapaxes(0, 1)
+        parts.append(np.pad(found, [(0, 0)] * 3 + [(0, count - found.shape[-1])]))
+    both = np.concatenate(parts, 2)
+    return both / np.sqrt(np.maximum(np.mean(both**2, 2, keepdims=True), 1e-30))
+
+
+def _solve(
+    folds: list[Fold], groups: Groups, count: int, shrinkage: Shrinkage
+) -> tuple[LinearMap, LinearMap, np.ndarray]:
+    """The maps of the first fold's features, fitted to all rows, and the held-out correlations."""
+    u, v = _held_out_components(folds, groups, count, shrinkage)
+    correlations = np.mean(u * v, 1)
+    best = int(correlations.sum(1).argmax())
+    # The standard error of the gain over the default comes from each group's influence on it.
+    influence = np.sum(u * v - correlations[:, None] * (u**2 + v**2) / 2, 2)
+    numbers = np.concatenate([groups.numbers[fold.held_out] for fold in folds])
+    error = np.linalg.norm(np.bincount(numbers, influence[best] - influence[0])) / len(numbers)
+    if np.sum(correlations[best] - correlations[0]) <= ridge.STANDARD_ERRORS * error:
+        best = 0
+    x, y = centred(folds[0].x, groups), centred(folds[0].y, groups)
+    [(f, g)] = _solutions(x, y, count, shrinkage, slice(best, best + 1))
+    # The true ones descend, so neighbours that chance has put out of order share their mean.
+    return f, g, isotonic_regression(correlations[best], increasing=False).x.clip(0, 1)
+
+
+def _either(Y: Any, y: Any) -> Any:
+    """The second side is `Y` in the literature, and `y` to scikit-learn's tools."""
+    if Y is not None and y is not None:
+        raise FewshotError("`Y` and `y` are two names for one argument, so give only one")
+    return y if Y is None else Y
+
+
+def _is_text(column: np.ndarray) -> bool:
+    return column.dtype.kind in "OUS" and any(isinstance(each, str | bytes) for each in column)
 
 
 class MaximalCorrelation(
     base.ClassNamePrefixFeaturesOutMixin, base.TransformerMixin, base.BaseEstimator
 ):
-    """The most correlated functions of paired rows: two views, or inputs and a numeric target.
+    """The most correlated functions of paired rows: two modalities, or inputs and a target.
 
     On the training rows, each side's components have mean zero and the identity as covariance.
 
@@ -44,17 +138,12 @@ class MaximalCorrelation(
     array([0.6])
     """
 
-    _parameter_constraints: ClassVar = learned.SETTINGS | {
-        "n_components": [Interval(Integral, 1, None, closed="left")],
-        "shrinkage": [Interval(Real, 0, 1, closed="both"), StrOptions({"auto"})],
-    }
-
     def __init__(
         self,
         n_components: int = 1,
         *,
         hidden_layer_sizes: Any = (),
-        shrinkage: pairs.Shrinkage = "auto",
+        shrinkage: Shrinkage = "auto",
         max_steps: int = 1000,
         learning_rate: float = 1e-2,
         random_state: Any = 0,
@@ -71,69 +160,92 @@ class MaximalCorrelation(
         tags.target_tags.required = tags.target_tags.multi_output = True
         return tags
 
-    def _second_view(self, Y: Any, count: int) -> np.ndarray:
+    def _read_y(self, Y: Any, count: int, reset: bool = False) -> np.ndarray:
+        """`Y` as numbers, with a one-hot code for each column of text."""
         if Y is None:
-            raise ValueError("MaximalCorrelation requires y to be passed, but the target y is None")
-        Y = check_array(Y, input_name="Y", dtype=_TYPES, ensure_2d=False)
+            raise FewshotError(
+                "MaximalCorrelation requires y to be passed, but the target y is None"
+            )
+        names = list(getattr(Y, "columns", []))
+        Y = check_array(Y, input_name="Y", dtype=None, ensure_2d=False)
         if len(Y) != count:
-            raise ValueError(f"X has {count} rows and Y has {len(Y)}, but they must be paired")
-        return Y.reshape(count, -1)
+            raise FewshotError(f"X has {count} rows and Y has {len(Y)}, but they must be paired")
+        Y = Y.reshape(count, -1)
+        if reset:
+            self.target_names_, self.n_targets_ = names, Y.shape[1]
+            self.text_columns_ = np.array([_is_text(column) for column in Y.T])
+            self.text_encoder_ = OneHotEncoder(sparse_output=False).set_output(transform="default")
+        if Y.shape[1] != self.n_targets_:
+            raise FewshotError(f"Y has {Y.shape[1]} columns, but had {self.n_targets_} in `fit`")
+        if names and self.target_names_ and names != self.target_names_:
+            raise FewshotError(f"Y has the columns {names}, but had {self.target_names_} in `fit`")
+        if self.text_columns_.any():
+            encode = self.text_encoder_.fit_transform if reset else self.text_encoder_.transform
+            Y = np.c_[Y[:, ~self.text_columns_].astype(float), encode(Y[:, self.text_columns_])]
+        return check_array(Y, input_name="Y", dtype=_TYPES)
 
     def _require_directions(self, count: int, where: str) -> None:
         if count < self.n_components:
-            raise ValueError(f"`n_components` is {self.n_components}, but {where} only {count}")
+            raise FewshotError(f"`n_components` is {self.n_components}, but {where} only {count}")
 
-    def fit(self, X: Any, Y: Any) -> Self:
-        """`X` (n, k) and `Y` (n, m) or (n,) hold a row for each pair."""
-        self._validate_params()
+    def fit(self, X: Any, Y: Any = None, *, y: Any = None, groups: Any = None) -> Self:
+        """`X` (n, k) and `Y` or `y`, (n, m) or (n,), are paired. `groups` are held out whole."""
+        trainer = Trainer.of(self, _WEIGHT_DECAY)
+        network.require_count("n_components", self.n_components)
+        ridge.require_shrinkage(self.shrinkage, "auto")
         X = validate_data(self, X, dtype=_TYPES)
-        views, training = (X, self._second_view(Y, len(X))), learned.Training.of(self, _DECAY)
-        width = max(*(view.shape[1] for view in views), *training.hidden, _NARROW)
-        wanted = max(_HELD_OUT * _NARROW**2 // width**2, _MIN_HELD_OUT)
-        masks = learned.folds(len(X), wanted, training.rng)
-        for name, view in zip("XY", views, strict=True):
-            if not np.ptp(view, axis=0).any():
-                raise ValueError(f"{name} is the same in every row, so nothing correlates with it")
-        self.networks_: list[tuple[Columns, learned.Network]] = []
-        if training.hidden:
-            self._require_directions(training.hidden[-1], "the last hidden layer's width is")
-            columns = [Columns.fit(view) for view in views]
-            x, y = (scale(view) for scale, view in zip(columns, views, strict=True))
-            found = [training.networks(x, y, held, self.n_components) for held in masks]
-            self.networks_ = list(zip(columns, found[0], strict=True))
+        Y = self._read_y(_either(Y, y), len(X), reset=True)
+        groups = find_groups(X, Y, groups)
+        width = max(X.shape[1], Y.shape[1], *trainer.hidden, NARROW)
+        wanted = max(_HELD_OUT_IF_NARROW * NARROW**2 // width**2, _MIN_HELD_OUT)
+        masks = network.held_out_folds(groups, wanted, trainer.rng)
+        for name, side in (("X", X), ("Y", Y)):
+            if not np.ptp(side, axis=0).any():
+                raise FewshotError(
+                    f"{name} is the same in every row, so nothing correlates with it"
+                )
+        self.networks_: list[tuple[Scaler, Network]] = []
+        if trainer.hidden:
+            self._require_directions(trainer.hidden[-1], "the last hidden layer's width is")
+            scalers = [Scaler.fit(centred(side, groups)).with_ranks(side) for side in (X, Y)]
+            X, Y = scalers[0](X), scalers[1](Y)
+            found = [trainer.train_on_pairs(X, Y, held, self.n_components) for held in masks]
+            self.networks_ = list(zip(scalers, found[0], strict=True))
             folds = [
-                Fold(f.hidden(x), g.hidden(y), held)
+                Fold(f.hidden(X), g.hidden(Y), held)
                 for (f, g), held in zip(found, masks, strict=True)
             ]
         else:
-            narrower = min(view.shape[1] for view in views)
-            self._require_directions(narrower, "without hidden layers, the narrower view gives")
-            folds = [Fold(*views, held) for held in masks]
-        *sides, correlations = pairs.solve(*folds[0][:2], folds, self.n_components, self.shrinkage)
-        self._require_directions(sides[0].projection.shape[1], "the directions that vary number")
-        self.sides_, self.correlations_ = sides, correlations
-        self.n_targets_, self._n_features_out = views[1].shape[1], self.n_components
+            narrower = min(X.shape[1], Y.shape[1])
+            self._require_directions(narrower, "without hidden layers, the narrower side gives")
+            folds = [Fold(X, Y, held) for held in masks]
+        *maps, correlations = _solve(folds, groups, self.n_components, self.shrinkage)
+        self._require_directions(maps[0].matrix.shape[1], "the directions that vary number")
+        self.maps_, self.correlations_, self._n_features_out = maps, correlations, self.n_components
         return self
 
-    def _components(self, side: int, view: np.ndarray) -> np.ndarray:
+    def _components(self, side: int, values: np.ndarray) -> np.ndarray:
         if self.networks_:
-            columns, network = self.networks_[side]
-            view = network.hidden(columns(view))
-        return self.sides_[side](view)
+            scaler, learned = self.networks_[side]
+            values = learned.hidden(scaler(values))
+        return self.maps_[side](values)
 
-    def transform(self, X: Any, Y: Any = None) -> Any:
-        """The components of `X`, most correlated first; with `Y`, those of both."""
-        check_is_fitted(self, "sides_")
-        X = validate_data(self, X, dtype=np.float64, reset=False)
-        if Y is None:
-            return self._components(0, X)
-        if (Y := self._second_view(Y, len(X))).shape[1] != self.n_targets_:
-            raise ValueError(f"Y has {Y.shape[1]} columns, but had {self.n_targets_} in `fit`")
-        return self._components(0, X), self._components(1, Y)
+    def _both_components(self, X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
+        u = self._components_of_x(X)
+        return u, self._components(1, self._read_y(Y, len(u)))
+
+    def _components_of_x(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "maps_")
+        return self._components(0, validate_data(self, X, dtype=np.float64, reset=False))
+
+    def transform(self, X: Any, Y: Any = None, *, y: Any = None) -> Any:
+        """The components of `X`, most correlated first; with `Y` or `y`, those of both."""
+        Y = _either(Y, y)
+        return self._components_of_x(X) if Y is None else self._both_components(X, Y)
 
     def score(self, X: Any, y: Any) -> float:
         """The sum of the components' correlations on these rows."""
-        u, v = (np.asarray(each) for each in self.transform(X, self._second_view(y, len(X))))
+        u, v = self._both_components(X, y)
         u, v = u - u.mean(0), v - v.mean(0)
         lengths = np.linalg.norm(u, axis=0) * np.linalg.norm(v, axis=0)
         return float(np.sum(np.sum(u * v, 0) / np.maximum(lengths, 1e-30)))

@@ -12,6 +12,7 @@ from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
 from fewshot_jax.evaluation.trials import Compare, Outcome
+from fewshot_jax.mcr.groups import copies
 
 _MIN_EPISODES, _MAX_DRAWS = 30, 2_000_000_000
 
@@ -31,6 +32,14 @@ def _classes(labels: np.ndarray, groups: np.ndarray | None) -> Dataset:
     )
 
 
+def _require_sizes(ways: int, shots: int, episodes: int) -> None:
+    for name, value, least in (("ways", ways, 2), ("shots", shots, 1), ("episodes", episodes, 2)):
+        if not isinstance(value, Integral) or value < least:
+            raise FewshotError(f"`{name}` must be a whole number, at least {least}, not {value}.")
+    if episodes * ways * max(ways, shots) > _MAX_DRAWS:
+        raise FewshotError(f"episodes × ways × max(ways, shots) may be {_MAX_DRAWS:,} at most.")
+
+
 def evaluate(
     embeddings: Any,
     labels: Any,
@@ -44,7 +53,8 @@ def evaluate(
 ) -> Outcome:
     """Draw episodes of `ways` classes, and name one query of each from `shots` examples a class.
 
-    A class scores its examples' mean cosine to the query, and ties share the credit.
+    A class scores its examples' mean cosine to the query, and ties share the credit. The copies
+    of a row count once, so that no query finds itself among the examples.
 
     Args:
         embeddings, labels: (n, width) and (n,).
@@ -68,18 +78,20 @@ def evaluate(
         chex.assert_rank(x, 2)
         chex.assert_shape(list(columns.values()), (len(x),))
         chex.assert_scalar_positive(x.size)
-    for name, value, least in (("ways", ways, 2), ("shots", shots, 1), ("episodes", episodes, 2)):
-        if not isinstance(value, Integral) or value < least:
-            raise FewshotError(f"`{name}` must be a whole number, at least {least}, not {value}.")
-    if episodes * ways * max(ways, shots) > _MAX_DRAWS:
-        raise FewshotError(f"episodes × ways × max(ways, shots) may be {_MAX_DRAWS:,} at most.")
+    _require_sizes(ways, shots, episodes)
+    x = x.astype(float) if x.dtype == object else x
+    data = _classes(labels, groups)
+    first = copies(x, data.labels)
+    kept = np.flatnonzero((first < 0) | (first == np.arange(len(x))))
     if compare is None:
         x = x.astype(np.promote_types(x.dtype if x.dtype.kind == "f" else "f", np.float32))
         with np.errstate(invalid="ignore"):
             x /= np.maximum(np.abs(x).max(1, keepdims=True), np.finfo(x.dtype).tiny)
             x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 0.5)
     protocol: trials.Protocol = "unstructured" if groups is None else "within-alphabet"
-    drawn = trials.draw(_classes(labels, groups), protocol, ways, shots, episodes * ways, seed)
+    unit = "images" if len(kept) == len(x) else "different rows"
+    drawn = trials.draw(data.take(kept), protocol, ways, shots, episodes * ways, seed, unit)
+    drawn = replace(drawn, support=kept[drawn.support], queries=kept[drawn.queries])
     return trials.outcome(compare or (lambda queries, support: queries @ support.mT), x, drawn)
 
 
@@ -92,17 +104,16 @@ def by_protocol(
     count: int = 10_000,
     seed: int = 0,
 ) -> dict[str, Outcome]:
-    """`evaluate` for about `count` trials, under each protocol that the data set allows."""
-    sizes = {"ways": ways, "shots": shots, "episodes": max(-(-count // ways), _MIN_EPISODES)}
-    alphabets = data.alphabets and np.array(data.alphabets)[data.labels]
-    return {
-        protocol: evaluate(
-            embeddings,
-            np.array(data.class_names)[data.labels],
-            groups=alphabets if protocol == "within-alphabet" else None,
-            seed=seed,
-            compare=compare,
-            **sizes,
-        )
-        for protocol in trials.protocols(data)
-    }
+    """About `count` trials under each protocol that the data set allows.
+
+    The data set holds each image once, so equal embeddings here are the model's own doing.
+    """
+    episodes = max(-(-count // ways), _MIN_EPISODES)
+    _require_sizes(ways, shots, episodes)
+    outcomes: dict[str, Outcome] = {}
+    for protocol in trials.protocols(data):
+        alphabets = np.array(data.alphabets)[data.labels] if protocol == "within-alphabet" else None
+        classes = _classes(np.array(data.class_names)[data.labels], alphabets)
+        drawn = trials.draw(classes, protocol, ways, shots, episodes * ways, seed)
+        outcomes[protocol] = trials.outcome(compare, embeddings, drawn)
+    return outcomes

@@ -22,7 +22,7 @@ class Episodes:
 
     support: np.ndarray  # (episodes, ways, shots)
     queries: np.ndarray  # (episodes, ways)
-    classes: np.ndarray | None = None  # of the queries; by default each image is its own
+    classes: np.ndarray | None = None  # of the queries; by default each query is a class
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.support, self.queries))
@@ -44,16 +44,20 @@ def _require(have: int, need: int, what: str, unit: str, purpose: str) -> None:
 
 
 def draw(
-    data: Dataset, protocol: Protocol, ways: int, shots: int, trials: int, seed: int
+    data: Dataset,
+    protocol: Protocol,
+    ways: int,
+    shots: int,
+    trials: int,
+    seed: int,
+    unit: str = "images",
 ) -> Episodes:
     """At least `trials` trials, as episodes that share a support set among `ways` queries."""
     rng = np.random.default_rng([seed, ways, shots])
     count = max(-(-trials // ways), 2)
     shortest = data.counts.argmin()
     purpose = f"{shots} support and one query"
-    _require(
-        data.counts[shortest], shots + 1, f"Class {data.class_names[shortest]}", "images", purpose
-    )
+    _require(data.counts[shortest], shots + 1, f"Class {data.class_names[shortest]}", unit, purpose)
     pools = {"The data set": np.arange(len(data.class_names))}
     if protocol == "within-alphabet":
         pools = {f"Alphabet {name}": pool for name, pool in data.alphabet_classes.items()}
@@ -68,10 +72,17 @@ def draw(
 
 
 def official(runs: Dataset) -> Episodes:
-    """The 20 fixed runs of 20 trials."""
+    """Omniglot's 20 fixed runs of 20 trials."""
     classes = np.stack(list(runs.alphabet_classes.values()))
     rows = runs.row(classes[..., None], np.arange(2))
     return Episodes(rows[..., :1], rows[..., 1], classes)
+
+
+def pixel_distance(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
+    """The baseline for uint8 rows: minus the squared distance, up to a constant for each query."""
+    # Black and white become 0 and 1, whose sums are exact: ties stay ties.
+    a, b = queries / np.float32(255), support / np.float32(255)
+    return 2 * a @ b.mT - np.einsum("emk,emk->em", b, b)[:, None]
 
 
 def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
@@ -96,7 +107,7 @@ def accuracy(episodes: Episodes, scores: np.ndarray) -> Accuracy:
     credit = np.diagonal(best, axis1=1, axis2=2) / best.sum(2)
     ways = np.arange(scores.shape[2])
     rivals = np.where(ways[:, None] == ways, -np.inf, scores).argmax(2)
-    # Where several classes beat the right one, none is to blame: another would take its place.
+    # A mistake is charged to the winning class only if it alone beat the right one.
     ahead = np.sum(scores > np.diagonal(scores, axis1=1, axis2=2)[..., None], 2)
     return over_classes(episodes, credit, np.where(ahead > 1, ways, rivals))
 
@@ -105,7 +116,7 @@ def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> 
     """The mean credit of the queries, with an interval for other classes and images of this kind.
 
     Trials reuse the same images, so more of them cannot shrink it past what those images show.
-    `rivals` has, for each query, the way that takes the blame for its mistake.
+    `rivals` has, for each query, the place in its episode of the class that it was mistaken for.
     """
     from scipy.special import stdtrit
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.arrays import namespace
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.mcr.canonical import canonical_pairs
-from fewshot_jax.mcr.readout import onto_simplex
 from fewshot_jax.mcr.ridge import Choice, Shrinkage, choose
 from fewshot_jax.mcr.rows import Labelled, checked
 
@@ -62,7 +63,7 @@ class MaximalCorrelations(NamedTuple):
 
 
 def _adjusted(squared: np.ndarray, explained: float, dimensions: int) -> np.ndarray:
-    """As an adjusted R²: what each pair leaves unexplained grows to what left-out rows show."""
+    """Shrink squared correlations, as an adjusted R² does, to what left-out rows confirm."""
     growth = dimensions * (1 - explained) / max(dimensions - squared.sum(), 1e-12)
     adjusted = np.clip(1 - growth * (1 - squared), 0, 1)
     # Clipping has added to the sum.
@@ -89,10 +90,10 @@ def maximal_correlations(
     """The correlations between linear maps of `features` (n, k) and functions of `labels` (n,).
 
     Args:
-        shrinkage: "auto" chooses a ridge, and whether to standardise, by leaving each row out, and
-            gives the correlations to expect on new rows. A number in [0, 1] moves the covariance
-            of the standardised columns that far toward the identity, so 0 is the exact formula.
-            "ledoit-wolf" picks such a number by that formula.
+        shrinkage: "auto" chooses a ridge, and whether to standardise, by leaving each row out
+            with its copies, and gives the correlations to expect on new rows. A number in [0, 1]
+            moves the covariance of the standardised columns that far toward the identity, so 0 is
+            the exact formula. "ledoit-wolf" picks such a number by Ledoit and Wolf's formula.
         sample_weight: (n,) non-negative. A 0 drops a row, and a 2 repeats it.
 
     >>> x = [[0.0], [1.0], [1.0], [2.0]]
@@ -132,7 +133,9 @@ def transferability(
     if shrinkage != "auto":
         return float(np.sum(solve(rows, choice).correlations ** 2))
     if choice.explained is None:
-        raise ValueError("`labels` has one row of each class, where any features would fit alike")
+        raise FewshotError(
+            "Copies aside, there is one row of each class, so any features fit alike"
+        )
     return float(rows.dimensions * choice.explained)
 
 
@@ -145,11 +148,19 @@ def posterior(features: Any, model: LabelModel) -> np.ndarray:
     [[0.25, 0.75]]
     """
     if np.ndim(features) != 2 or np.shape(features)[1:] != model.g.shape[1:]:
-        raise ValueError(
+        raise FewshotError(
             f"`features` has shape {np.shape(features)} and `model.g` has shape {model.g.shape}, "
             "but they must have shapes (n, k) and (classes, k)"
         )
     return model.prior * (1 + (features - model.mean) @ model.g.T)
+
+
+def onto_simplex(scores: np.ndarray) -> np.ndarray:
+    """The distribution nearest to each row."""
+    # Optax's projection would compile for every new number of rows, and in float32.
+    excess = namespace(scores).sort(scores)[:, ::-1].cumsum(1) - 1
+    level = (excess / np.arange(1, scores.shape[1] + 1)).max(1, keepdims=True)
+    return (scores - level).clip(0)
 
 
 def probabilities(features: Any, model: LabelModel) -> np.ndarray:

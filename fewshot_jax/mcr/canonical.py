@@ -1,8 +1,19 @@
-"""Regularised canonical correlation: whiten with a ridge, then take an SVD. It knows no labels."""
+"""The linear algebra of canonical correlation: spectra, whitening, and an SVD."""
 
 from typing import NamedTuple
 
 import numpy as np
+
+
+class LinearMap(NamedTuple):
+    """What every closed form gives: `(features - mean) @ matrix + offset`."""
+
+    mean: np.ndarray  # (k,)
+    matrix: np.ndarray  # (k, m)
+    offset: np.ndarray | float = 0.0  # (m,)
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return (features - self.mean) @ self.matrix + self.offset
 
 
 class Spectrum(NamedTuple):
@@ -19,7 +30,7 @@ class Spectrum(NamedTuple):
 def exact_spectrum(
     centred: np.ndarray, shares: np.ndarray, scales: np.ndarray, rounding: np.ndarray
 ) -> Spectrum:
-    """Of `centred / scales`, without the directions that each column's `rounding` explains."""
+    """The spectrum of `centred / scales`, less the directions that `rounding` could explain."""
     x = centred / scales
     x *= np.sqrt(shares)[:, None]
     _, singular, directions = np.linalg.svd(
@@ -31,7 +42,7 @@ def exact_spectrum(
 
 
 def quick_spectra(centred: np.ndarray, shares: np.ndarray, *scales: np.ndarray) -> list[Spectrum]:
-    """One for each of `scales`, from the smaller Gram matrix: precise enough under a ridge."""
+    """A spectrum for each of `scales`, from a Gram matrix. That is precise enough under a ridge."""
     x = centred * np.sqrt(shares)[:, None]
     covariance = x.T @ x if len(x) > x.shape[1] else None
     spectra = []
@@ -52,9 +63,9 @@ def quick_spectra(centred: np.ndarray, shares: np.ndarray, *scales: np.ndarray) 
 def canonical_pairs(
     cross: np.ndarray, whitening: np.ndarray, rank: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Maps (m, r) and (k, r) of two views, and between them the covariances (r,) of what they give.
+    """The map (m, r) of one side, the covariances (r,) of the pairs, and the other's map (k, r).
 
-    `cross` (m, k) is the covariance of the first view, already white, with the second.
+    `cross` (m, k) is the covariance of the first side, already white, with the second.
     """
     left, singular, right = np.linalg.svd(cross @ whitening, full_matrices=False)
     left, right = left[:, :rank], right[:rank]

@@ -1,21 +1,22 @@
 """How the features' covariance is regularised: by a given amount, or as the rows suggest."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.mcr.canonical import Spectrum, exact_spectrum, quick_spectra
-from fewshot_jax.mcr.readout import penalty
 from fewshot_jax.mcr.rows import Paired, Rows
 
 Shrinkage = float | Literal["auto", "ledoit-wolf"]
 
 # In mean eigenvalues.
 _RIDGES = 10.0 ** np.array([-8, -6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 2, 3, 5])
-_ROWS_LEFT_OUT = 2000
-_STANDARD_ERRORS = 2.0
-_WIDE = 16
+_ROWS_LEFT_OUT, _FOLDS_OF_GROUPS = 2000, 10
+STANDARD_ERRORS = 2.0  # Held-out rows overrule a default only by this margin.
+WIDE = 16  # columns
 
 
 class Choice(NamedTuple):
@@ -23,7 +24,7 @@ class Choice(NamedTuple):
 
     spectrum: Spectrum
     shrinkage: float
-    # The share of the second view's variance that is explained on rows left out, where any were.
+    # The share of the targets' variance that is explained on rows left out, where any were.
     explained: float | None = None
 
     @property
@@ -44,29 +45,50 @@ def _ledoit_wolf(rows: Rows, variances: np.ndarray) -> float:
     return float(np.clip(noise / distance, 0, 1)) if distance > 0 else 0.0
 
 
+def _residuals_by_fold(rows: Paired, spectrum: Spectrum, ridge: float) -> np.ndarray:
+    """Each row's residual under a fit to the other folds, whose moments come by subtraction."""
+    scores = np.c_[rows.centred @ spectrum.directions, np.ones(len(rows.shares))]
+    residuals = rows.targets(np.arange(len(scores)))
+    moments = np.diag(np.r_[spectrum.variances + ridge, 1])
+    weighted = scores.T * rows.shares
+    cross = weighted @ residuals
+    folds = rows.groups.folds(_FOLDS_OF_GROUPS, np.random.RandomState(0))
+    for fold in np.unique(folds):
+        held = folds == fold
+        own = weighted[:, held]
+        slopes = np.linalg.solve(moments - own @ scores[held], cross - own @ residuals[held])
+        residuals[held] -= scores[held] @ slopes
+    return residuals
+
+
 def left_out_residuals(
     rows: Paired, spectrum: Spectrum, ridges: Iterable[float], picked: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """For each ridge: these rows' second view less its prediction, had they not been fitted."""
+    """For each ridge, these rows' targets less what a fit without their groups would predict."""
+    if rows.groups.given:
+        yield from (_residuals_by_fold(rows, spectrum, ridge)[picked] for ridge in ridges)
+        return
     scores, cross = rows.centred[picked] @ spectrum.directions, rows.cross @ spectrum.directions
-    share, squares, second = (rows.shares / rows.copies)[picked], scores**2, rows.second(picked)
+    # The formula for leaving one row out also serves a row with its copies, as one heavier row.
+    share = (rows.shares / rows.groups.observations)[picked]
+    squares, targets = scores**2, rows.targets(picked)
     for ridge in ridges:
         inverse = 1 / (spectrum.variances + ridge)
         remaining = np.maximum(1 - share * (1 + squares @ inverse), 1e-12)
-        yield (second - scores @ (cross * inverse).T) / remaining[:, None]
+        yield (targets - scores @ (cross * inverse).T) / remaining[:, None]
 
 
 def _left_out_errors(
     rows: Paired, spectrum: Spectrum, ridges: np.ndarray, picked: np.ndarray
 ) -> np.ndarray:
-    """(ridges, picked)"""
+    """The squared lengths of those residuals, as (ridges, picked)."""
     return np.array([np.vecdot(r, r) for r in left_out_residuals(rows, spectrum, ridges, picked)])
 
 
 def in_one_unit(rows: Rows) -> bool:
     """Whether the columns are of a size, as pixels and embeddings are and most tables are not."""
     sizes = np.abs(rows.mean[rows.varying]) + np.ptp(rows.centred, axis=0)
-    if len(sizes) < _WIDE:
+    if len(sizes) < WIDE:
         return sizes.max() < 8 * sizes.min()
     # Among many columns, some faint ones are normal.
     low, middle, top = np.quantile(sizes, [0.25, 0.5, 1])
@@ -94,39 +116,40 @@ def _by_leaving_out(rows: Paired) -> Choice:
     picked = np.random.default_rng(0).permutation(usable)[:_ROWS_LEFT_OUT]
     shares = rows.shares[picked] / rows.shares[picked].sum()
     errors = [_left_out_errors(rows, s, _RIDGES * s.variances.mean(), picked) for s in spectra]
-    # Without a ridge the scales make no difference, so they are compared at the readout's or above.
-    fair = [
-        min(
-            each[_RIDGES * s.variances.mean() >= min(penalty(rows, s), s.variances.mean())],
-            key=shares.dot,
-        )
-        for s, each in zip(spectra, errors, strict=True)
-    ]
-    gain = fair[0] - fair[1]
-    variance = np.sum((shares * (gain - gain @ shares)) ** 2 / rows.copies[picked])
+    # Without a ridge the scales make no difference, so the smallest ridges are not compared.
+    large_enough = min(0.25 * len(spectra[0].variances) / rows.count, 1) <= _RIDGES
+    likely, other = (min(each[large_enough], key=shares.dot) for each in errors)
+    gain, observations = likely - other, rows.groups.observations
+    variance = np.sum((shares * (gain - gain @ shares)) ** 2 / observations[picked])
     # The second term keeps a handful of rows from agreeing by chance.
-    doubt = np.sqrt(variance) + fair[0] @ shares / rows.copies[usable].sum()
-    chosen = int(gain @ shares > _STANDARD_ERRORS * doubt)
+    doubt = np.sqrt(variance) + likely @ shares / observations[usable].sum()
+    chosen = int(gain @ shares > STANDARD_ERRORS * doubt)
 
     spectrum, relative = spectra[chosen], _RIDGES[np.argmin(errors[chosen] @ shares)]
-    ridges = np.array([relative * spectrum.variances.mean(), np.inf])
-    error, blind = _left_out_errors(rows, spectrum, ridges, usable) @ rows.shares[usable]
+    # Under the second ridge only the mean is predicted.
+    ridges = np.array([relative, 1e12]) * spectrum.variances.mean()
+    error, baseline = _left_out_errors(rows, spectrum, ridges, usable) @ rows.shares[usable]
     ridge = min(relative, rows.largest_ridge) * spectrum.variances.mean()
-    return Choice(spectrum, ridge / (1 + ridge), max(1 - error / blind, 0.0))
+    return Choice(spectrum, ridge / (1 + ridge), max(1 - error / baseline, 0.0))
+
+
+def require_shrinkage(shrinkage: Any, *names: str) -> None:
+    is_share = isinstance(shrinkage, Real) and 0 <= float(shrinkage) <= 1
+    if not is_share and shrinkage not in names:
+        allowed = ", ".join(map(repr, names))
+        raise FewshotError(f"`shrinkage` must be {allowed} or from 0 to 1, but is {shrinkage!r}")
 
 
 def choose(rows: Rows, shrinkage: Shrinkage) -> Choice:
-    """Only paired rows can be left out, as "auto" needs."""
-    named = isinstance(shrinkage, str)
-    if shrinkage not in ("auto", "ledoit-wolf") and (named or not 0 <= float(shrinkage) <= 1):
-        raise ValueError(
-            f"`shrinkage` must be 'auto', 'ledoit-wolf' or between 0 and 1, but is {shrinkage!r}"
-        )
+    """The spectrum and its shrinkage. "auto" needs rows with targets, and else shrinks nothing."""
+    require_shrinkage(shrinkage, "auto", "ledoit-wolf")
     if shrinkage == "auto" and isinstance(rows, Paired) and rows.varying.any() and rows.dimensions:
         return _by_leaving_out(rows)
     rounding = rows.precision * np.hypot(rows.spread, rows.mean[rows.varying])
     spectrum = exact_spectrum(rows.centred, rows.shares, rows.spread, rounding)
     if shrinkage == "auto":
         return Choice(spectrum, 0.0, 0.0)
-    amount = _ledoit_wolf(rows, spectrum.variances) if named else float(shrinkage)
+    amount = (
+        _ledoit_wolf(rows, spectrum.variances) if shrinkage == "ledoit-wolf" else float(shrinkage)
+    )
     return Choice(spectrum, amount)

@@ -14,7 +14,6 @@ from fewshot_jax.data.sources import Source
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials, verification
-from fewshot_jax.evaluation.baselines import pixel_distance
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.open_set import measuring
@@ -125,7 +124,7 @@ def evaluate_oneshot(
         trials.draw(raw, protocol, ways, spec.shots, 1, 0)
 
     def outcomes_of(part: _Embedded, ways: int, pixels: bool = False) -> dict[str, trials.Outcome]:
-        given = (pixel_distance, part.pixels) if pixels else (model.compare, part.embeddings)
+        given = (trials.pixel_distance, part.pixels) if pixels else (model.compare, part.embeddings)
         return by_protocol(*given, part.raw, ways, spec.shots, spec.trials, spec.seed)
 
     standard = (n for n in _STANDARD_WAYS if n <= trials.most_ways(raw))
@@ -167,7 +166,7 @@ def evaluate_oneshot(
             fixed = _embed(model, *runs)
             episodes = trials.official(fixed.raw)
             official = trials.outcome(model.compare, fixed.embeddings, episodes)
-            baseline = trials.outcome(pixel_distance, fixed.pixels, episodes)
+            baseline = trials.outcome(trials.pixel_distance, fixed.pixels, episodes)
             results["official"] = {"model": official.summary, "pixels": baseline.summary}
             shown["official runs"] = fixed.raw, official
 

@@ -1,6 +1,9 @@
 """`MaximalCorrelation` against the cases whose answer is known."""
 
+import tracemalloc
+
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.cross_decomposition import CCA
@@ -77,7 +80,7 @@ def test_unrelated_data_scores_near_zero(width, options):
     assert MaximalCorrelation(3, **options).fit(x, y).correlations_.max() < 0.12
 
 
-def test_wide_views_get_a_ridge_and_the_correlation_to_expect():
+def test_wide_sides_get_a_ridge_and_the_correlation_to_expect():
     rng = np.random.default_rng(0)
     z = rng.normal(size=(3000, 1))
     x, y = 0.2 * z * rng.normal(size=(2, 1, 150)) + rng.normal(size=(2, 3000, 150))
@@ -85,6 +88,52 @@ def test_wide_views_get_a_ridge_and_the_correlation_to_expect():
     assert pair.score(x[200:], y[200:]) == pytest.approx(pair.correlations_[0], abs=0.08)
     assert pair.correlations_[0] > 0.6
     assert MaximalCorrelation(shrinkage=0).fit(x[:200], y[:200]).score(x[200:], y[200:]) < 0.3
+
+
+@pytest.mark.parametrize(("width", "options"), [(3, {}), (100, {}), (1, NETWORK), (20, NETWORK)])
+def test_copies_of_unrelated_rows_are_no_evidence(width, options):
+    x, y = np.random.default_rng(width).normal(size=(2, 150, width)).repeat(4, 1)
+    assert MaximalCorrelation(**options).fit(x, y).correlations_[0] < 0.2
+
+
+def test_the_rows_of_a_subject_are_held_out_together():
+    rng, subjects = np.random.default_rng(0), np.arange(600) // 4
+    x, y = rng.normal(size=(2, 150, 60))[:, subjects] + rng.normal(0, 0.1, (2, 600, 60))
+    assert MaximalCorrelation().fit(x, y).correlations_[0] > 0.7
+    assert MaximalCorrelation().fit(x, y, groups=subjects.astype(str)).correlations_[0] < 0.2
+
+
+def test_categories_that_determine_each_other_correlate_wholly():
+    codes = np.eye(40)[np.arange(600) % 40]
+    scaled = StandardScaler().fit_transform(codes)
+    assert_allclose(MaximalCorrelation(3).fit(scaled, codes[:, ::-1]).correlations_, 1, atol=1e-3)
+
+
+def test_text_is_read_as_categories():
+    x, y = linked()
+    labels = y[:, :3].argmax(1)
+    names = np.array(["ash", "elm", "oak"])[labels]
+    expected = MaximalCorrelation(2).fit(x, np.eye(3)[labels]).transform(x, np.eye(3)[labels])
+    for text in (names, list(names), pd.Series(names), pd.Series(names, dtype="category")):
+        pair = MaximalCorrelation(2).fit(x, y=text)
+        assert_allclose(pair.transform(x, y=text), expected)
+    with pytest.raises(ValueError, match="yew"):
+        pair.transform(x[:1], ["yew"])
+    frame = pd.DataFrame({"tree": names, "height": y[:, 4]})
+    mixed = MaximalCorrelation(3).fit(x, Y=frame)
+    numbers = MaximalCorrelation(3).fit(x, np.c_[y[:, 4], np.eye(3)[labels]])
+    assert_allclose(mixed.correlations_, numbers.correlations_)
+    with pytest.raises(ValueError, match=r"columns \['height', 'tree'\], but had"):
+        mixed.transform(x, frame[["height", "tree"]])
+
+
+def test_wide_sides_need_little_more_memory_than_they_take():
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 5000))
+    tracemalloc.start()
+    MaximalCorrelation().fit(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * x.nbytes
 
 
 def test_constant_columns_and_units_change_nothing():
@@ -98,16 +147,16 @@ def test_constant_columns_and_units_change_nothing():
 
 def test_bad_input_is_named():
     x, y = linked(50)
-    for count, views, message in (
+    for count, sides, message in (
         (1, (x, y[:49]), "50 rows and Y has 49"),
         (1, (x, np.where(y > 2, np.nan, y)), "Y contains NaN"),
         (1, (x[:3], y[:3]), "at least 10"),
         (1, (x, np.ones(50)), "Y is the same in every row"),
-        (6, (x, y), "narrower view gives only 5"),
+        (6, (x, y), "narrower side gives only 5"),
         (2, (x, np.c_[y[:, 0], 2 * y[:, 0]]), "vary number only 1"),
     ):
         with pytest.raises(ValueError, match=message):
-            MaximalCorrelation(count).fit(*views)
+            MaximalCorrelation(count).fit(*sides)
     with pytest.raises(ValueError, match="Y has 4 columns, but had 5"):
         MaximalCorrelation().fit(x, y).transform(x, y[:, :4])
 

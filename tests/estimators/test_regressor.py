@@ -5,12 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import norm
 from sklearn import datasets
-from sklearn.linear_model import LinearRegression, Ridge, RidgeCV
+from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from fewshot_jax import MCRRegressor
-from fewshot_jax.mcr import expectation
 
 NETWORK = {"hidden_layer_sizes": (32, 32), "max_steps": 600}
 
@@ -43,16 +42,21 @@ def test_with_many_rows_it_is_least_squares_with_gaussian_quantiles():
     assert model.predict_quantiles(x[:7], 0.5).shape == (7,)
 
 
-def test_left_out_residuals_are_those_of_fitting_again():
+@pytest.mark.parametrize("options", [{}, NETWORK | {"max_steps": 200}])
+@pytest.mark.parametrize("jitter", [0, 0.1])
+def test_intervals_hold_with_copies_and_with_several_rows_a_subject(jitter, options):
+    rng, subjects = np.random.default_rng(0), np.arange(600) // 4
+    x = rng.normal(size=(3000, 60))
+    y = x[:, :3].sum(1) + rng.normal(size=3000)
+    seen = (each[subjects] + rng.normal(0, jitter, each[subjects].shape) for each in (x, y))
+    model = MCRRegressor(**options).fit(*seen, groups=subjects if jitter else None)
+    assert 0.85 < covered(model, x[150:], y[150:]).mean() < 0.95
+
+
+def test_a_table_of_categories_is_learned_though_its_rows_repeat():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(15, 1))
-    y = x + rng.normal(size=(15, 1))
-    fitted, residuals = expectation.fit(x, y)
-    centred = x - x.mean()
-    alpha = np.vdot(centred, y) / fitted.slopes.item() - np.vdot(centred, centred)
-    for row, rest in enumerate(~np.eye(15, dtype=bool)):
-        expected = y[row] - Ridge(alpha).fit(x[rest], y[rest]).predict(x[[row]])
-        assert_allclose(residuals[row], expected.ravel())
+    x, effects = np.eye(30)[np.arange(300) % 30], rng.normal(size=30)
+    assert_allclose(MCRRegressor().fit(x, x @ effects).predict(np.eye(30)), effects, atol=1e-3)
 
 
 def test_diabetes_matches_ridge():
@@ -99,6 +103,9 @@ def test_odd_input_gets_the_right_answer_or_a_clear_error():
         (lambda: MCRRegressor(**NETWORK).fit(x[:3], y[:3]), "at least 10"),
         (lambda: MCRRegressor().fit(x, y[1:]), "inconsistent numbers of samples"),
         (lambda: MCRRegressor().fit(x, np.where(y > 0, np.nan, y)), "y contains NaN"),
+        (lambda: MCRRegressor().fit(x, y, groups=[1, 2]), r"`groups` has shape \(2,\)"),
+        (lambda: MCRRegressor().fit(x, y, groups=["a"] * 60), "only one group"),
+        (lambda: MCRRegressor().fit(x, y, groups=["a", "b", None] * 20), "missing"),
         (lambda: plain.predict_quantiles(x, [5, 95]), "between 0 and 1"),
         (lambda: plain.predict_interval(x, 90), "between 0 and 1"),
     ):

@@ -25,6 +25,19 @@ def test_ties_share_the_credit_and_a_seed_repeats():
     assert evaluate(x, LABELS, shots=5).accuracy > one.accuracy + 0.1
 
 
+def test_no_query_has_its_own_copy_as_an_example():
+    rng = np.random.default_rng(1)
+    x, labels = rng.normal(size=(150, 32)), np.arange(150) // 5
+    result = evaluate(np.tile(x, (3, 1)), np.tile(labels, 3), ways=5)
+    assert result.accuracy == evaluate(x, labels, ways=5).accuracy == pytest.approx(0.2, abs=0.04)
+    mixed = rng.permutation(450) % 150
+    support, queries = evaluate(x[mixed], labels[mixed], shots=4).episodes
+    assert (labels[mixed][support] == labels[mixed][queries][..., None]).all()
+    assert (mixed[support] != mixed[queries][..., None]).all()
+    with pytest.raises(FewshotError, match="1 different rows, 1 short"):
+        evaluate(x[LABELS], LABELS)
+
+
 def test_groups_keep_an_episode_among_look_alikes():
     x, groups = np.eye(3)[LABELS // 10], LABELS // 10
     assert evaluate(x, LABELS, ways=5).accuracy > 0.4

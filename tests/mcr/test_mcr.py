@@ -3,15 +3,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.covariance import ledoit_wolf
-from sklearn.datasets import load_digits, load_iris, load_wine, make_circles
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
-from fewshot_jax import MCRClassifier, losses, mcr
-from fewshot_jax.mcr import ridge, rows
+from fewshot_jax import losses, mcr
 
 
 def classes(n=60, k=5, seed=0):
@@ -109,23 +104,22 @@ def test_numeric_shrinkage_moves_the_standardised_covariance_toward_the_identity
     g = [np.linalg.solve(shrunk, f[labels == c].mean(0) - f.mean(0)) for c in range(4)]
     model = mcr.best_g(f, labels, shrinkage=0.4)
     assert_allclose(model.g, g, atol=1e-10)
-    fitted = MCRClassifier(shrinkage=0.4).fit(f, labels)
-    assert_allclose(fitted.predict_proba(f), mcr.probabilities(f, model), atol=1e-10)
     copies = np.tile(np.eye(4)[labels], 20)
     assert mcr.maximal_correlations(copies, labels, shrinkage=0.9).correlations.max() <= 1
 
 
-def test_left_out_errors_are_those_of_fitting_again():
-    f, labels = classes(n=21, k=30)
-    data = rows.checked(f, labels)
-    spectrum = ridge.choose(data, 0).spectrum
-    z, codes = f / f.std(0), np.eye(4)[labels] / np.sqrt(data.prior)
-    expected = []
-    for row in range(21):
-        rest = np.arange(21) != row
-        fitted = Ridge(21 * 0.5).fit(z[rest], codes[rest])
-        expected.append(np.sum((fitted.predict(z[[row]]) - codes[row]) ** 2))
-    assert_allclose(ridge._left_out_errors(data, spectrum, [0.5], np.arange(21))[0], expected)
+def test_the_default_score_is_that_of_leaving_each_row_out():
+    f, labels = classes(n=42, k=20)
+    found = mcr.maximal_correlations(f, labels)
+    # Columns of a size keep their unit, and are scaled to a mean variance of one.
+    z, codes = f / np.sqrt(f.var(0).mean()), np.eye(4)[labels] / np.sqrt(found.prior)
+
+    def error(alpha):
+        predicted = cross_val_predict(Ridge(42 * alpha), z, codes, cv=LeaveOneOut())
+        return np.sum((predicted - codes) ** 2)
+
+    best = min(error(alpha) for alpha in np.geomspace(0.1, 3, 7))
+    assert_allclose(mcr.transferability(f, labels), 3 * (1 - best / error(1e12)), rtol=0.01)
 
 
 @pytest.mark.parametrize("width", [1, 30, 150, 199, 2000])
@@ -179,43 +173,6 @@ def test_weights_repeat_rows_and_may_sum_to_one(shrinkage):
     assert_allclose(g(f, labels, sample_weight=np.full(60, 1 / 60)), g(f, labels), atol=1e-9)
 
 
-def in_a_row():
-    """Least squares never predicts the inner ones of these classes."""
-    rng, y = np.random.default_rng(0), np.arange(3000) % 6
-    return (rng.normal(size=(3000, 2)) + np.c_[3 * y, y % 2]) * [1e-3, 1e3], y
-
-
-@pytest.mark.parametrize(
-    ("load", "mixed", "sizes"),
-    [
-        (lambda: load_digits(return_X_y=True), False, (1, 2, 5, 7, 20, 100)),
-        (lambda: load_iris(return_X_y=True), False, (1, 5, 20)),
-        (lambda: load_wine(return_X_y=True), True, (1, 2, 5, 20)),
-        (in_a_row, True, (2, 20, 300)),
-    ],
-)
-def test_the_default_keeps_up_with_logistic_regression(load, mixed, sizes):
-    (x, y), peer = load(), LogisticRegression(max_iter=1000)
-    models = MCRClassifier(), make_pipeline(StandardScaler(), peer) if mixed else peer
-    rng = np.random.default_rng(0)
-    for size in sizes:
-        scores = []
-        for _ in range(8 if size < 100 else 1):
-            train = np.ravel([rng.permutation(np.flatnonzero(y == c))[:size] for c in set(y)])
-            test = np.setdiff1d(np.arange(len(y)), train)
-            scores.append([m.fit(x[train], y[train]).score(x[test], y[test]) for m in models])
-        ours, theirs = np.mean(scores, 0)
-        assert ours > theirs - 0.02, size
-
-
-def test_predictions_use_only_the_components_kept():
-    f, labels = classes()
-    fitted = MCRClassifier(1).fit(f, labels)
-    [direction] = fitted.solution_.projection.T
-    along = np.outer(f @ direction, direction) / (direction @ direction)
-    assert_allclose(fitted.predict_proba(along), fitted.predict_proba(f), atol=1e-9)
-
-
 def test_whitening_makes_the_within_class_covariance_round():
     f, labels = classes()
     f = (f * [1, 2, 3, 4, 5]) @ mcr.within_class_whitening(f * [1, 2, 3, 4, 5], labels, 1.0)
@@ -223,21 +180,25 @@ def test_whitening_makes_the_within_class_covariance_round():
     assert_allclose(within / within[0, 0], np.eye(5), atol=1e-8)
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@pytest.mark.parametrize("options", [{}, {"hidden_layer_sizes": (16,), "max_steps": 60}])
-def test_the_estimator_passes_scikit_learns_checks(options):
-    assert any(check["status"] == "passed" for check in check_estimator(MCRClassifier(**options)))
+@pytest.mark.parametrize("width", [3, 40, 400])
+def test_copies_are_no_evidence(width):
+    rng, labels = np.random.default_rng(width), np.arange(120) % 4
+    resampled = rng.integers(0, 120, 360)
+    for f in (rng.normal(size=(120, width)), rng.integers(0, 2, (120, width + 20))):
+        assert mcr.transferability(f[resampled], labels[resampled]) < 0.15
+        f = f + (labels == 0)[:, None]
+        once, twice = (
+            mcr.maximal_correlations(np.tile(f, (times, 1)), np.tile(labels, times)).correlations
+            for times in (1, 2)
+        )
+        assert_allclose(twice, once, atol=1e-6)
 
 
-def test_string_labels_in_a_pipeline_and_a_grid_search():
-    iris = load_iris()
-    x, y = iris.data[30:], iris.target_names[iris.target[30:]]
-    grid = {"mcrclassifier__n_components": [1, 2], "mcrclassifier__shrinkage": [0.0, "auto"]}
-    search = GridSearchCV(make_pipeline(StandardScaler(), MCRClassifier()), grid).fit(x, y)
-    assert search.best_score_ > 0.8 and set(search.predict(x)) == set(iris.target_names)
-
-
-def test_a_learned_f_solves_what_a_linear_one_cannot():
-    x, y = make_circles(300, noise=0.05, factor=0.5, random_state=0)
-    assert MCRClassifier().fit(x[:200], y[:200]).score(x[200:], y[200:]) < 0.7
-    assert MCRClassifier(hidden_layer_sizes=32).fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.97
+def test_equal_rows_of_discrete_features_are_independent_draws():
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 40, 2000)
+    noisy = (x + rng.geometric(0.7, 2000)) % 4
+    exact = mcr.transferability(np.eye(40)[x], noisy, shrinkage=0)
+    for codes in (np.eye(40), rng.normal(size=(40, 60))):
+        assert mcr.transferability(codes[x], noisy) == pytest.approx(exact, abs=0.1)
+    assert mcr.transferability(np.eye(40)[x], x) == pytest.approx(39)
