@@ -50,7 +50,9 @@ def embedded(name: str) -> dict[str, np.ndarray]:
             )
         model = load_model(DEFAULT)
         model = replace(model, network=model.network.clone(details=True, precision="fastest"))
-        found = reading.photographs(model, items, list(~asked))
+        found = reading.examples(
+            model, items, list(map(str, range(len(items)))), enrolled={}
+        ).columns
         path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(path, x=found["embeddings"], views=found["views"], labels=labels, asked=asked)
     return dict(np.load(path))

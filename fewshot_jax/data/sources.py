@@ -10,7 +10,7 @@ import numpy as np
 
 from fewshot_jax.data import built_in, copies, images, npz
 from fewshot_jax.data.dataset import Dataset, LazyImages
-from fewshot_jax.data.images import folders, ink, levels
+from fewshot_jax.data.images import folders, kinds, levels
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.tfds.archives import OMNIGLOT
 from fewshot_jax.errors import FewshotError
@@ -83,11 +83,10 @@ def open_source(
     return replace(source, kind=kind or source.kind)
 
 
-def _inspect(item: images.ImageLike, white: float | None) -> tuple[int, bool, bool]:
-    """An image's longer side, whether it has colour, and whether it is a line drawing."""
+def _inspect(item: images.ImageLike, white: float | None) -> tuple[int, bool, kinds.Look]:
+    """An image's longer side, whether it has colour, and what it looks like."""
     image = images.decode(item, white=white)
-    colourful = np.ptp(np.atleast_3d(np.asarray(image)), axis=2).max() > 24
-    return max(image.size), colourful, ink.is_line_drawing(images.ink_in_grey(image))
+    return max(image.size), kinds.has_colour(image), kinds.look(image)
 
 
 def _stored_values(fetch: Fetch, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -121,7 +120,7 @@ def _sampled_source(
     if not (all(eight_bit) and any(bright)):  # Then every training image has a say.
         white = levels.white_of(_stored_values(fetch, np.arange(count)), name)
         looks = tuple(_inspect(x, white) for x in _stored_values(fetch, sampled))
-    sides, colourful, drawings = zip(*looks, strict=True)
+    sides, colourful, looks = zip(*looks, strict=True)
 
     def describe(split: str, row: int) -> object:
         [item] = fetch(split, np.array([row]))
@@ -142,7 +141,7 @@ def _sampled_source(
         data = labelled()[split]
         return replace(data, images=LazyImages(pixels, np.asarray(data.images)))
 
-    kind: Kind = "ink" if np.mean(drawings) > 0.6 else "photo"
+    kind: Kind = "ink" if "drawing" in looks and kinds.are_drawings(looks) else "photo"
     channels: Literal[1, 3] = 3 if any(colourful) else 1
     return Source(name, kind, int(np.median(sides)), channels, count, classes, splits, read, white)
 

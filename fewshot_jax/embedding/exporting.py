@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fewshot_jax import losses
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.images.photos import CENTRE
 from fewshot_jax.data.settings import Preprocessing
@@ -61,7 +60,7 @@ def _with_rows(count: Any, x: np.ndarray) -> jax.ShapeDtypeStruct:
 
 def of_vectors(width: int) -> Encoder:
     shape = *jax.export.symbolic_shape("n"), width
-    return losses.normalize, jax.ShapeDtypeStruct(shape, np.float32)
+    return lambda vectors: vectors, jax.ShapeDtypeStruct(shape, np.float32)
 
 
 def answering(encoder: Encoder, answer: Answer, names: Sequence[Any]) -> Encoder:

@@ -1,97 +1,146 @@
-"""Labelled examples, in the order that they came, each with a name and none held twice."""
+"""Labelled examples as a value, and how new ones join them."""
 
 import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
+from fewshot_jax.data.images.folders import normal_name
+from fewshot_jax.embedding.answers import Label
+from fewshot_jax.errors import FewshotError
 
-Label = str | int
 Columns = dict[str, np.ndarray]
+NO_CLASS = ""  # the label of a calibration image that is only known to be a stranger
+DIGEST_BYTES = 16
 
 
+def digest(content: Any) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def checked_label(label: Any) -> Label:
+    label = label.item() if getattr(label, "shape", None) == () else label
+    if isinstance(label, str) and label:
+        return normal_name(label)
+    if isinstance(label, Real) and label % 1 == 0:
+        return int(label)  # type: ignore[call-overload]
+    raise FewshotError(f"A class needs a name or a whole number, not {label!r}.")
+
+
+def checked_labels(labels: Any, count: int) -> list[Label]:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if isinstance(labels, str) or np.shape(labels) != (count,):
+        raise FewshotError(f"There are {count:,} examples, and labels of shape {np.shape(labels)}.")
+    return [checked_label(label) for label in labels]
+
+
+@dataclass(frozen=True, eq=False)
 class Examples:
-    """Columns are "embeddings" and, unless the examples are plain vectors, "images"."""
+    """Rows in the order of enrolment. Nothing changes them once they are made.
 
-    def __init__(self, labels: list[Label], names: list[str], columns: Columns) -> None:
-        self.labels, self.names, self._counts = labels, names, Counter(labels)
-        self._pieces = {name: [column] for name, column in columns.items()}
+    The columns are "embeddings", and "sources": a digest of the path that a row came from, or
+    zeros. A model of images adds "images", and a pretrained backbone adds its crops as "views".
+    """
+
+    labels: list[Label]
+    names: list[str]
+    columns: Columns
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __contains__(self, column: str) -> bool:
-        return column in self._pieces
-
-    def __getitem__(self, column: str) -> np.ndarray:
-        # Joined only when read, so that adding in a loop stays linear.
-        if len(pieces := self._pieces[column]) > 1:
-            filled = [piece for piece in pieces if len(piece)] or pieces[:1]
-            pieces[:] = [np.concatenate(filled) if len(filled) > 1 else filled[0]]
-        return pieces[0]
-
-    @property
-    def columns(self) -> Columns:
-        return {name: self[name] for name in self._pieces}
-
-    @property
-    def width(self) -> int:
-        return self._pieces["embeddings"][0].shape[1]
-
     @cached_property
     def contents(self) -> list[bytes]:
-        """A digest of each example, whatever its label."""
-        return _digests(self.columns)
+        """A digest of each example as the model sees it, whatever its label."""
+        rows = self.columns.get("images", self.columns["embeddings"])
+        return [digest(row) for row in np.ascontiguousarray(rows)]
+
+    @property
+    def held(self) -> set[tuple[str, bytes]]:
+        return set(zip(map(str, self.labels), self.contents, strict=True))
 
     @cached_property
-    def held(self) -> set[tuple[Label, bytes]]:
-        return set(zip(self.labels, self.contents, strict=True))
+    def classes(self) -> dict[Label, int]:
+        """The number of examples of each class: numbered classes in order, then named ones."""
+        counts = Counter(self.labels).items()
+        return dict(sorted(counts, key=lambda item: (isinstance(item[0], str), item[0])))
 
     @cached_property
-    def _taken(self) -> set[str]:
-        return set(self.names)
-
-    def extend(self, labels: Sequence[Label], names: Sequence[Any], columns: Columns) -> list[int]:
-        """Add those that their class lacks, and say which. One whose name is None gets a number."""
-        rows = []
-        held, taken, contents = self.held, self._taken, self.contents
-        for row, example in enumerate(zip(labels, _digests(columns), strict=True)):
-            if example in held:
-                continue
-            label, given = example[0], names[row]
-            others = (
-                f"{label}/{given} ({n})" if given else f"{label}/{n}"
-                for n in itertools.count(len(self))
-            )
-            choices = itertools.chain([f"{label}/{given}"] * bool(given), others)
-            name = next(name for name in choices if name not in taken)
-            held.add(example)
-            taken.add(name)
-            contents.append(example[1])
-            self.labels.append(label)
-            self.names.append(name)
-            rows.append(row)
-        for name, column in columns.items():
-            self._pieces[name].append(column if len(rows) == len(column) else column[rows])
-        self._counts.update(labels[row] for row in rows)
-        return rows
-
-    def want_views(self, labels: Sequence[Label]) -> list[bool]:
-        """For new examples of these classes, whether each is among the first of its class."""
-        places = {label: itertools.count(self._counts[label]) for label in set(labels)}
-        return [next(places[label]) < EXAMPLES_WITH_VIEWS for label in labels]
+    def class_numbers(self) -> np.ndarray:
+        """Each row's place in `classes`."""
+        numbers = {label: number for number, label in enumerate(self.classes)}
+        return np.array([numbers[label] for label in self.labels], int)
 
     def take(self, rows: Iterable[int]) -> Self:
         rows = list(rows)
+        if rows == list(range(len(self))):
+            return self
         labels, names = [self.labels[row] for row in rows], [self.names[row] for row in rows]
-        return type(self)(labels, names, {name: each[rows] for name, each in self.columns.items()})
+        return type(self)(labels, names, {key: each[rows] for key, each in self.columns.items()})
 
 
-def _digests(columns: Columns) -> list[bytes]:
-    rows = np.ascontiguousarray(columns.get("images", columns["embeddings"]))
-    return [hashlib.sha256(row).digest()[:16] for row in rows]
+class Enrolment:
+    """Collects examples beside earlier ones, in time that depends only on the new ones."""
+
+    def __init__(self, earlier: Examples) -> None:
+        self._parts, self._names = [earlier], set(earlier.names)
+        self._spellings = {str(label): label for label in earlier.classes}
+        self._holders: dict[bytes, dict[str, str]] = {}  # by content: each class's example's name
+        self.counts = Counter(map(str, earlier.labels))
+        for row, content in enumerate(earlier.contents):
+            self._holders.setdefault(content, {})[str(earlier.labels[row])] = earlier.names[row]
+
+    def require_one_class_each(self, new: Examples) -> None:
+        """Refuse an image that another class holds, since every query like it would tie."""
+        arriving: dict[bytes, dict[str, str]] = {}
+        for label, file, content in zip(map(str, new.labels), new.names, new.contents, strict=True):
+            name = f"{label}/{file or '(new image)'}"
+            holders = self._holders.get(content) or arriving.setdefault(content, {label: name})
+            if label not in holders:
+                other, its_name = next(iter(holders.items()))
+                raise FewshotError(
+                    f"{name} is, to this model, the same image as {its_name}, and cannot be in "
+                    f"both {label!r} and {other!r}. If the class has a new name, remove {other!r} "
+                    "first. The gallery is unchanged."
+                )
+
+    def add(self, new: Examples) -> None:
+        """Add those that their class lacks. Their `names` are file names, or empty."""
+        rows, labels, names = [], [], []
+        for row, content in enumerate(new.contents):
+            # 3 and "3" are one class, which keeps the form that it was first given in.
+            text, holders = str(new.labels[row]), self._holders.setdefault(content, {})
+            if text not in holders:
+                holders[text] = self._free_name(text, new.names[row])
+                self._names.add(holders[text])
+                self.counts[text] += 1
+                rows.append(row)
+                labels.append(self._spellings.setdefault(text, new.labels[row]))
+                names.append(holders[text])
+        self._parts.append(replace(new.take(rows), labels=labels, names=names))
+
+    def _free_name(self, label: str, file: str) -> str:
+        if file and f"{label}/{file}" not in self._names:
+            return f"{label}/{file}"
+        numbers = itertools.count(len(self._names))
+        names = (f"{label}/{file} ({n})" if file else f"{label}/{n}" for n in numbers)
+        return next(name for name in names if name not in self._names)
+
+    def examples(self) -> Examples:
+        return _joined([part for part in self._parts if len(part)] or self._parts[:1])
+
+
+def _joined(parts: Sequence[Examples]) -> Examples:
+    if len(parts) == 1:
+        return parts[0]
+    return Examples(
+        [label for part in parts for label in part.labels],
+        [name for part in parts for name in part.names],
+        {key: np.concatenate([part.columns[key] for part in parts]) for key in parts[0].columns},
+    )

@@ -1,11 +1,12 @@
-"""Named examples, to recognise new images or vectors by without retraining."""
+"""`Gallery`: named examples, to recognise new images or vectors by without training."""
 
 import contextlib
 import os
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,16 +14,14 @@ import numpy as np
 
 from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.arrays import namespace
-from fewshot_jax._runtime.terminal import log
-from fewshot_jax.data import images as image_io
 from fewshot_jax.data.images import folders
-from fewshot_jax.embedding.answers import Prediction, without_photographs
+from fewshot_jax.embedding.answers import Label, Prediction, predictions, without_photographs
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, rate_or_default
-from fewshot_jax.gallery import choosing, gallery_file, reading
-from fewshot_jax.gallery.arguments import checked_label, checked_labels, unit_vectors
-from fewshot_jax.gallery.examples import Columns, Examples, Label
-from fewshot_jax.open_set.rule import Encoder, Rule
+from fewshot_jax.gallery import contents, reading, selecting
+from fewshot_jax.gallery.contents import Contents
+from fewshot_jax.gallery.draft import Draft
+from fewshot_jax.gallery.examples import NO_CLASS, Enrolment, checked_label, checked_labels
 
 if TYPE_CHECKING:
     from fewshot_jax.embedding.model import Model
@@ -37,6 +36,7 @@ class Gallery:
     """A few examples of each class, with the model that embedded them.
 
     The saved file holds that model too, so it keeps working when the model moves or changes.
+    Threads may share a gallery: each call answers from the examples as they were when it began.
 
     >>> import numpy as np
     >>> bar, cross = np.zeros((2, 40, 40), np.uint8)
@@ -50,63 +50,27 @@ class Gallery:
         self, model: "Model | PathLike | None" = None, *, precision: str = "fastest"
     ) -> None:
         """Without a `model`, the examples choose one. `precision` is a pretrained backbone's."""
-        self._precision = precision
-        self._use(model)
-        # While the choice is open: each example's source, to read again if the backbone is chosen.
-        self._sources: list[Any] | None = [] if model is None else None
+        self.__setstate__({"_draft": Draft.empty(model, precision), "_checksums": {}})
 
-    def _use(self, model: Any) -> None:
-        from fewshot_jax.embedding.model_file import load_encoder
+    @classmethod
+    def _holding(cls, held: Contents, checksums: dict[Path, str]) -> Self:
+        """`checksums` says what each file held when this gallery last read or wrote it."""
+        gallery = cls.__new__(cls)
+        gallery.__setstate__({"_draft": Draft(held), "_checksums": checksums})
+        return gallery
 
-        model = load_encoder(model, self._precision)
-        own = hasattr(model.inputs, "leaves")
-        self._begin(
-            model,
-            model.name,
-            {"embeddings": model.embed(model.inputs.empty())}
-            if own
-            else reading.images(model, [], []),
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
 
-    def _begin(self, model: Any, name: str, empty: Columns) -> Self:
-        self.model, self.model_name = model, name
-        self._examples, self._calibration = Examples([], [], empty), Examples([], [], empty)
-        self._fitted: Rule | None = None
-        self._sources, self._said = None, False
-        # What each file held when this gallery last touched it.
-        self._seen: dict[Path, str] = getattr(self, "_seen", {})
-        return self
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._draft: Draft = state["_draft"]
+        self._checksums: dict[Path, str] = state["_checksums"]
+        self._lock = threading.RLock()
 
-    @cached_property
-    def _backbone(self) -> Any:
-        from fewshot_jax.embedding.model_file import load_encoder
-        from fewshot_jax.embedding.pretrained import DEFAULT
-
-        return load_encoder(DEFAULT, self._precision)
-
-    def _switch(self, reason: str) -> None:
-        """From ink to the backbone, with every example read again."""
-        log.info(f"Using {self._backbone.name}: {reason}.")
-        labels, names = (
-            self.labels,
-            [name[len(f"{label}/") :] for label, name in zip(self.labels, self.names, strict=True)],
-        )
-        columns = reading.images(
-            self._backbone, self._sources, Examples([], [], {}).want_views(labels)
-        )
-        self._use(self._backbone)
-        self._add(labels, names, columns)
-
-    def _settle(self) -> None:
-        """Decide between ink and the backbone, by the examples so far."""
-        if not self._sources or self._fitted:
-            return
-        x, classes, _ = self._numbered()
-        if reason := choosing.on_reflection(self._sources, classes, x, lambda: self._backbone):
-            self._switch(reason)
-        elif not self._said:
-            log.info(f"Using {self.model_name}: these are drawings.")
-            self._said = True
+    @property
+    def _contents(self) -> Contents:
+        with self._lock:
+            return self._draft.finished()
 
     @classmethod
     def from_embeddings(cls, vectors: Any, labels: Any) -> Self:
@@ -118,160 +82,86 @@ class Gallery:
         >>> Gallery.from_embeddings(x, list("aaaabbbbcccc")).predict([[0, 1, 0]])[0].label
         'b'
         """
-        x = unit_vectors(vectors, None)
-        gallery = cls.__new__(cls)._begin(None, "your own vectors", {"embeddings": x[:0].copy()})
-        gallery._add(checked_labels(x, labels), [None] * len(x), {"embeddings": x})
-        return gallery
+        found = reading.examples(None, vectors, NO_CLASS)
+        enrolment = Enrolment(nothing := found.take([]))
+        enrolment.add(replace(found, labels=checked_labels(labels, len(found))))
+        return cls._holding(Contents(None, "your own vectors", enrolment.examples(), nothing), {})
+
+    @property
+    def model(self) -> Any:
+        """The model that embeds the examples and the queries; None for plain vectors."""
+        return self._contents.model
+
+    @property
+    def model_name(self) -> str:
+        """What that model was called when the gallery was made."""
+        return self._contents.model_name
 
     @property
     def labels(self) -> list[Label]:
         """Each example's class, in the order of enrolment."""
-        return self._examples.labels
+        return self._contents.examples.labels
 
     @property
     def names(self) -> list[str]:
         """Each example's name: CLASS/FILE, or CLASS/ROW where it came from no file."""
-        return self._examples.names
+        return self._contents.examples.names
 
     @property
     def embeddings(self) -> np.ndarray:
         """(examples, width), in the order of `labels`."""
-        return self._examples["embeddings"]
+        return self._contents.examples.columns["embeddings"]
 
     @property
     def images(self) -> np.ndarray | None:
         """Each example as the model sees it; a photograph as the bytes of a small JPEG."""
-        return self._examples.columns.get("images")
+        return self._contents.examples.columns.get("images")
 
     @property
     def classes(self) -> dict[Label, int]:
         """The number of examples of each class, in order of name."""
-        counts = Counter(self.labels).items()
-        return dict(sorted(counts, key=lambda item: (isinstance(item[0], str), item[0])))
-
-    def _vectors(self, inputs: Any) -> np.ndarray:
-        """For a gallery without pictures: of plain vectors, or of a module from `train`."""
-        return unit_vectors(
-            self.model.embed(inputs) if self.model else inputs, self._examples.width
-        )
-
-    def _listed(self, inputs: Any) -> Any:
-        files = "images" in self._examples or (self.model and image_io.are_files(inputs))
-        return image_io.as_sequence(inputs) if files else inputs
-
-    def _read(self, items: Any, labels: Sequence[Label] | None) -> tuple[list[Any], Columns]:
-        """The file names and columns of new examples; with `labels`, of ones to enrol."""
-        if "images" in self._examples:
-            wanted = self._examples.want_views(labels) if labels else [False] * len(items)
-            return reading.names(items), reading.images(self.model, items, wanted)
-        x = self._vectors(items)
-        return reading.names(items if image_io.are_files(items) else x), {"embeddings": x}
-
-    def _add(self, labels: Sequence[Label], names: list[Any], columns: Columns) -> list[int]:
-        self._fitted = None
-        return self._examples.extend(labels, names, columns)
-
-    def _enrol(self, labels: Sequence[Label], items: Any) -> Self:
-        if self._sources is None:
-            self._add(labels, *self._read(items, labels))
-        elif reason := choosing.at_first_sight(items):
-            self._switch(reason)
-            self._enrol(labels, items)
-        else:
-            names, columns = self._read(items, labels)
-            sources = [choosing.kept(item) for item in items]
-            self._sources += [sources[row] for row in self._add(labels, names, columns)]
-        return self
+        return dict(self._contents.examples.classes)
 
     def add(self, label: Label, images: Any) -> Self:
         """Add a class, or more examples of one. An example that it has already is not repeated."""
-        label, items = checked_label(label), self._listed(images)
-        if "images" in self._examples and len(items):
-            return self._enrol([label] * len(items), items)
-        names, columns = self._read(items, None)
-        if not names:
-            raise FewshotError(f"A class needs a name and an image; got {label!r} and 0.")
-        self._add([label] * len(names), names, columns)
+        with self._lock:
+            self._draft.add(images, checked_label(label))
         return self
 
     def add_folder(self, folder: PathLike) -> Self:
         """Add a subfolder a class, or loose files named for their class: all of them, or none."""
         files, labels = zip(*folders.labelled_files(Path(folder)), strict=True)
-        return self._enrol(labels, files)
+        with self._lock:
+            self._draft.add(list(files), labels)
+        return self
 
-    def remove(self, *names: Label) -> Self:
+    def remove(self, *names: Label | PathLike) -> Self:
         """Remove whole classes, or single examples by their `names` or the paths they came from."""
-        classes, examples = set(map(str, self.labels)), set(self.names)
-        unwanted = set()
-        for name in (folders.normal_name(str(each)) for each in names):
-            ending = "/".join(Path(name).parts[-2:])
-            if not (found := {name} & classes or {name} & examples or {ending} & examples):
-                raise FewshotError(f"The gallery has no class named {name!r}, and no such example.")
-            unwanted |= found
-        single, pairs = unwanted - classes, enumerate(zip(self.labels, self.names, strict=True))
-        kept = [row for row, (a, b) in pairs if str(a) not in unwanted and b not in single]
-        self._sources = self._sources and [self._sources[row] for row in kept]
-        self._examples, self._fitted = self._examples.take(kept), None
+        with self._lock:
+            now = self._contents
+            self._draft.remove(selecting.rows_named(now.examples, now.model, names))
         return self
 
     def calibrate(self, examples: Any, labels: Any = None) -> Self:
-        """Show the gallery more labelled data like your queries, without enrolling it.
+        """Show the gallery more data like your queries, without enrolling it.
 
-        Give a folder with a subfolder a class, or images or vectors with their `labels`. This adds
-        to earlier evidence; `calibrate(None)` forgets all of it.
+        Give a folder with a subfolder a class, or images or vectors with their `labels`. Without
+        labels, or lying loose in a folder, they are of no enrolled class. This adds to earlier
+        evidence; `calibrate(None)` forgets all of it.
         """
-        if examples is None:
-            self._calibration, self._fitted = self._calibration.take([]), None
-            return self
-        source = examples if labels is None else "the data"
-        if labels is None:
-            if not isinstance(examples, str | os.PathLike):
-                raise FewshotError("Calibration needs a folder, or examples with their labels.")
-            examples, labels = zip(*folders.labelled_files(Path(examples)), strict=True)
-        self._settle()
-        names, columns = self._read(self._listed(examples), None)
-        labels = checked_labels(columns["embeddings"], labels)
-        usable = sum(count >= 2 for count in Counter(labels).values())
-        if usable < _MIN_CALIBRATION_CLASSES:
-            raise FewshotError(
-                f"Calibration needs {_MIN_CALIBRATION_CLASSES} classes of two or more images; "
-                f"{source} has {usable}."
-            )
-        self._calibration.extend(labels, names, columns)
-        self._fitted = self._sources = None
+        with self._lock:
+            now = self._contents
+            enrolment = Enrolment(now.calibration.take([]) if examples is None else now.calibration)
+            if examples is not None:
+                if labels is None and isinstance(examples, str | os.PathLike):
+                    examples, labels = _calibration_files(Path(examples), now.examples.classes)
+                elif labels is not None:
+                    labels = checked_labels(labels, len(labels))
+                items = reading.listed(now.model, examples)
+                found = reading.examples(now.model, items, NO_CLASS, now.width)
+                enrolment.add(found if labels is None else _labelled(found, labels))
+            self._draft = Draft(replace(now, calibration=enrolment.examples()))
         return self
-
-    def _numbered(self) -> tuple[np.ndarray, np.ndarray, Encoder]:
-        """What a rule is fitted to."""
-        if not self.labels:
-            raise FewshotError("The gallery is empty: enrol some classes first.")
-        numbers = {label: number for number, label in enumerate(self.classes)}
-        classes = np.array([numbers[label] for label in self.labels])
-        return (
-            self.embeddings,
-            classes,
-            Encoder.of(self.model) if "images" in self._examples else Encoder(),
-        )
-
-    def _others(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Calibration data that is not enrolled. A class that shares an example is that one."""
-        if not len(given := self._calibration):
-            return None
-        enrolled = dict(zip(self._examples.contents, self.labels, strict=True))
-        pairs = list(zip(given.labels, given.contents, strict=True))
-        aliases = {label: enrolled[content] for label, content in pairs if content in enrolled}
-        numbers = {label: number for number, label in enumerate(self.classes)}
-        rows = [row for row, (_, content) in enumerate(pairs) if content not in enrolled]
-        labels = [aliases.get(given.labels[row], given.labels[row]) for row in rows]
-        classes = np.array([numbers.setdefault(label, len(numbers)) for label in labels])
-        return (given["embeddings"][rows], classes) if rows else None
-
-    @property
-    def _rule(self) -> Rule:
-        if self._fitted is None:
-            views = self._examples.columns.get("views")
-            self._fitted = Rule.fit(*self._numbered(), self._others(), views)
-        return self._fitted
 
     def predict(
         self,
@@ -281,109 +171,70 @@ class Gallery:
         runners_up: int = 2,
     ) -> list[Prediction]:
         """Name each image. `false_accept_rate` is how often one of no class may be called known."""
-        self._settle()
-        if "images" not in self._examples:
-            return self.match(self._vectors(images), false_accept_rate, runners_up)
-        if not self.model.preprocessing.redraws:
-            return self.match(self.model.embed(images), false_accept_rate, runners_up)
-        read = self.model.embed_readable(images)
-        if read.problems:
-            raise FewshotError(next(iter(read.problems.values())))
-        answers = self.match(read.embeddings, false_accept_rate, runners_up)
-        return without_photographs(answers, read.photographs)
+        now = self._contents
+        if not reading.keeps_images(now.model):
+            vectors = now.model.embed(images) if now.model else images
+            return _match(
+                now, reading.unit_vectors(vectors, now.width), false_accept_rate, runners_up
+            )
+        embeddings, _, problems, photographs = now.model.embed_readable(images)
+        if problems:
+            raise FewshotError(next(iter(problems.values())))
+        answers = _match(now, embeddings, false_accept_rate, runners_up)
+        return without_photographs(answers, photographs)
 
     def match(
-        self, embeddings: np.ndarray, false_accept_rate: float, runners_up: int
+        self, embeddings: np.ndarray, false_accept_rate: float | None, runners_up: int
     ) -> list[Prediction]:
-        """`predict` from the gallery's own kind of embeddings."""
-        if doubt := self._rule.decision.doubt:
-            warnings.warn(doubt, stacklevel=3)
-        count = 1 + max(runners_up, 0)
-        found = self._rule.match(embeddings, false_accept_rate, max(count, 2))
-        passes = found.known | self._are_examples(
-            embeddings, found.nearest[:, 0], found.confidences
-        )
-        answers = []
-        for nearest, confidences, known in zip(
-            found.nearest[:, :count].tolist(),
-            found.confidences[:, :count].tolist(),
-            passes.tolist(),
-            strict=True,
-        ):
-            best, *others = zip((self.labels[row] for row in nearest), confidences, strict=True)
-            answers.append(Prediction(*best, known, others, nearest))
-        return answers
-
-    def _are_examples(self, embeddings: Any, nearest: Any, confidences: Any) -> Any:
-        """However strict the threshold, an enrolled image is no stranger."""
-        if "images" not in self._examples:
-            return False
-        examples = namespace(nearest).take(self.embeddings, nearest, axis=0)
-        gaps = abs(embeddings - examples).max(1, initial=0)
-        return (gaps < _ROUNDING) & (confidences[:, 1:2].sum(1) < 0.99 * confidences[:, 0])
+        """`predict` from the embeddings that the gallery's model gives."""
+        now = self._contents
+        if not reading.keeps_images(now.model):
+            embeddings = reading.unit_vectors(embeddings, now.width)
+        return _match(now, embeddings, rate_or_default(false_accept_rate), runners_up)
 
     def export_answers(self, path: PathLike, *, false_accept_rate: float | None = None) -> None:
         """Write `predict` as a `jax.export` file, which runs without this package."""
+        from fewshot_jax import losses
         from fewshot_jax.embedding import exporting
 
-        self._settle()
-        rule, rate = self._rule, rate_or_default(false_accept_rate)
+        now, rate = self._contents, rate_or_default(false_accept_rate)
+        rule = now.rule
         if rule.decision.doubt:
             warnings.warn(rule.decision.doubt, stacklevel=2)
 
         def answer(embeddings: Any) -> Any:
+            if not reading.keeps_images(now.model):
+                embeddings = losses.normalize(embeddings)
             similarities = rule.scorer.similarities(embeddings)
             scores, best, known, confidences, _ = rule.judge(similarities, rate)
             own = best[:, :1] == rule.scorer.layout.classes
             nearest = namespace(own).where(own, similarities, -np.inf).argmax(1)
-            known |= self._are_examples(embeddings, nearest, confidences)
+            known |= _are_examples(now, embeddings, nearest, confidences)
             return scores, best[:, 0], confidences[:, 0], known
 
-        vectors = exporting.of_vectors(self._examples.width)
-        encoder = exporting.of_model(self.model) if self.model else vectors
-        exporting.write(path, exporting.answering(encoder, answer, list(self.classes)))
+        encoder = exporting.of_model(now.model) if now.model else exporting.of_vectors(now.width)
+        exporting.write(path, exporting.answering(encoder, answer, list(now.examples.classes)))
 
     def audit(self) -> "Audit":
         """How well the examples recognise one another, and which of them look wrong."""
         from fewshot_jax.gallery.audit import audit
 
-        self._settle()
-        return audit(self._examples, list(self.classes), *self._numbered())
-
-    def _require_no_loss(self, path: Path, checksum: str) -> None:
-        if path in self._seen:
-            if self._seen[path] != checksum:
-                raise FewshotError(f"{path} has changed since it was loaded: use Gallery.updating.")
-            return
-        there, _ = gallery_file.read(path)
-        lost = there.examples.held - self._examples.held
-        if lost := lost | there.calibration.held - self._calibration.held:
-            raise FewshotError(
-                f"{path} holds {len(lost):,} examples that this gallery lacks. Add to it with "
-                "Gallery.updating, choose another name, or pass overwrite=True."
-            )
+        now = self._contents
+        return audit(now.examples, list(now.examples.classes), *now.numbered())
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the gallery. Without `overwrite`, refuse to drop examples that it never had."""
         path = Path(path).resolve()
-        self._settle()
-        from fewshot_jax.embedding.model_file import to_parts
-
-        model, rule = (
-            to_parts(self.model) if self.model else None,
-            self._rule.arrays() if self.labels else {},
-        )
-        contents = gallery_file.Contents(
-            model, self.model_name, self._examples, self._calibration, rule
-        )
-        with gallery_file.lock(path):
-            if path.exists():
-                found = storage.metadata(path)
-                if found.get("kind") != "gallery":
-                    raise FewshotError(f"{path} exists and is not a gallery. Choose another name.")
-                if not overwrite:
-                    self._require_no_loss(path, found["sha256"])
-            self._seen[path] = gallery_file.write(path, contents)
+        storage.require_replaceable(path, "gallery")
+        with contents.lock(path):
+            now, checksum = self._contents, storage.metadata(path).get("sha256")
+            if checksum and not overwrite and self._checksums.get(path) != checksum:
+                if path in self._checksums:
+                    raise FewshotError(
+                        f"{path} has changed since it was loaded: use Gallery.updating."
+                    )
+                _require_no_loss(path, now)
+            self._checksums[path] = contents.write(path, now)
 
     @classmethod
     def load(
@@ -398,35 +249,80 @@ class Gallery:
 
         One that was made with your own Flax module needs that `module`, or its `model`.
         """
-        contents, checksum = gallery_file.read(Path(path))
-        own = None
-        if contents.model or model is not None:  # Vectors alone need no JAX.
+        held, checksum = contents.read(Path(path))
+        if held.model or model is not None:  # Vectors alone need no JAX.
             from fewshot_jax.embedding.model_file import from_parts, load_encoder
 
             asked = None if model is None else load_encoder(model)
-            module = module or getattr(asked, "network", None)
-            if contents.model:
-                own = from_parts(*contents.model, module, None, getattr(asked, "backbone", None))
-                own = load_encoder(own, precision)
-            if asked and asked.fingerprint != (found := own.fingerprint if own else "no model"):
+            if held.model:
+                module, backbone = (
+                    (module or asked.network, asked.backbone) if asked else (module, None)
+                )
+                stored = from_parts(*held.model, module=module, backbone=backbone)  # type: ignore[misc]
+                held = replace(held, model=load_encoder(stored, precision))
+            found = held.model.fingerprint if held.model and asked else "no model"
+            if asked and asked.fingerprint != found:
                 raise FewshotError(
-                    f"{path} was made with {contents.model_name} ({found[:8]}), not {asked.name} "
+                    f"{path} was made with {held.model_name} ({found[:8]}), not {asked.name} "
                     f"({asked.fingerprint[:8]}). Leave the model out, or start a new gallery."
                 )
-        gallery = cls.__new__(cls)._begin(own, contents.model_name, {})
-        gallery._examples, gallery._calibration = contents.examples, contents.calibration
-        gallery._seen[Path(path).resolve()] = checksum
-        if contents.rule:
-            gallery._fitted = Rule.restore(
-                *gallery._numbered(), contents.rule, contents.examples.columns.get("views")
-            )
-        return gallery
+        return cls._holding(held, {Path(path).resolve(): checksum})
 
     @classmethod
     @contextlib.contextmanager
     def updating(cls, path: PathLike, model: "Model | PathLike | None" = None) -> Iterator[Self]:
         """Open or start a gallery, and save it unless the block fails. Other updates wait."""
-        with gallery_file.lock(Path(path)):
-            gallery = cls.load(path, model) if Path(path).exists() else cls(model)
+        with contents.lock(file := Path(path)):
+            gallery = cls.load(path, model) if file.exists() and file.stat().st_size else cls(model)
             yield gallery
             gallery.save(path)
+
+
+def _calibration_files(folder: Path, enrolled: Any) -> tuple[list[Path], list[Label]]:
+    """Where all files lie loose, they are strangers, unless named for an enrolled class."""
+    files, labels = zip(*folders.labelled_files(folder), strict=True)
+    if all(file.parent == folder for file in files):
+        names = set(map(str, enrolled))
+        return list(files), [label if label in names else NO_CLASS for label in labels]
+    return list(files), list(labels)
+
+
+def _labelled(found: Any, labels: Sequence[Label]) -> Any:
+    if len(labels) != len(found):
+        raise FewshotError(f"There are {len(found):,} examples, and {len(labels):,} labels.")
+    usable = sum(count >= 2 for count in Counter(map(str, labels)).values())
+    if usable < _MIN_CALIBRATION_CLASSES and NO_CLASS not in labels:
+        raise FewshotError(
+            f"Calibration needs {_MIN_CALIBRATION_CLASSES} classes of two or more images, and "
+            f"these have {usable}. Images of no class need no labels, and no subfolders."
+        )
+    return replace(found, labels=list(labels))
+
+
+def _match(now: Contents, embeddings: np.ndarray, rate: float, runners_up: int) -> list[Prediction]:
+    if doubt := now.rule.decision.doubt:
+        warnings.warn(doubt, stacklevel=3)
+    count = 1 + max(runners_up, 0)
+    found = now.rule.match(embeddings, rate, max(count, 2))
+    known = found.known | _are_examples(now, embeddings, found.nearest[:, 0], found.confidences)
+    best = found.classes[:, :count], found.confidences[:, :count]
+    return predictions(list(now.examples.classes), *best, known, found.nearest[:, :count])
+
+
+def _are_examples(now: Contents, embeddings: Any, nearest: Any, confidences: Any) -> Any:
+    """However strict the threshold, an enrolled image is no stranger."""
+    if not reading.keeps_images(now.model):
+        return False
+    examples = namespace(nearest).take(now.examples.columns["embeddings"], nearest, axis=0)
+    gaps = abs(embeddings - examples).max(1, initial=0)
+    return (gaps < _ROUNDING) & (confidences[:, 1:2].sum(1) < 0.99 * confidences[:, 0])
+
+
+def _require_no_loss(path: Path, now: Contents) -> None:
+    there, _ = contents.read(path)
+    lost = there.examples.held - now.examples.held
+    if lost := lost | (there.calibration.held - now.calibration.held):
+        raise FewshotError(
+            f"{path} holds {len(lost):,} examples that this gallery lacks. Add to it with "
+            "Gallery.updating, choose another name, or pass overwrite=True."
+        )

@@ -1,77 +1,164 @@
-"""From a caller's images, arrays or vectors to a gallery's columns."""
+"""From a caller's images, arrays or vectors to examples."""
 
-from collections.abc import Sequence
-from functools import partial
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fewshot_jax._runtime import terminal
-from fewshot_jax.data import images as image_io
+from fewshot_jax.data import images
 from fewshot_jax.data.images import folders, photos
+from fewshot_jax.data.settings import Preprocessing
+from fewshot_jax.embedding.answers import Label
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.gallery.examples import Columns
+from fewshot_jax.gallery.examples import DIGEST_BYTES, Columns, Examples, digest
+from fewshot_jax.open_set.class_scores import chunks
+from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
 
-_PHOTOS_AT_ONCE = 64
+if TYPE_CHECKING:
+    from fewshot_jax.embedding.model import Model
 
-
-def names(items: Any) -> list[str | None]:
-    """Each item's file name, if it has one."""
-    return [
-        folders.normal_name(Path(item).name) if image_io.is_path(item) else None for item in items
-    ]
+_CROPPED_AT_ONCE, _MAX_NAMED = 32, 10
 
 
-def _require_usable(problems: list[str]) -> None:
-    if problems:
-        raise FewshotError("\n".join([*problems, "The gallery is unchanged."]))
+def keeps_images(model: "Model | None") -> bool:
+    """A gallery of plain vectors, or of a module from `train`, holds only embeddings."""
+    return model is not None and isinstance(model.inputs, Preprocessing)
 
 
-def photographs(model: Any, items: Any, with_views: Sequence[bool]) -> Columns:
-    """Embeddings, thumbnails and further views, a few images at a time."""
-    style, count, width = model.preprocessing, len(items), model.embed([]).shape[1]
-    image_io.require_scale(items, style.white)
-    embeddings = np.zeros((count, 1 + photos.VIEWS, width), np.float32)
-    thumbnails, problems = np.zeros((count, photos.THUMBNAIL_BYTES), np.uint8), []
-    decode = partial(image_io.decode_photo, preprocessing=style)
-    with terminal.progress(
-        "embedding", count, shown=None if count > _PHOTOS_AT_ONCE else False
-    ) as show:
-        for start in range(0, count, _PHOTOS_AT_ONCE):
-            frames, places = [], []
-            rows = range(count)[start : start + _PHOTOS_AT_ONCE]
-            decoded = image_io.attempts(decode, items[rows.start : rows.stop], True, rows)
-            for row, image in zip(rows, decoded, strict=True):
-                if isinstance(image, FewshotError):
-                    problems.append(str(image))
-                    continue
-                own = [photos.centred(image, style.size)]
-                if with_views[row] and min(image.size) >= photos.MIN_SIDE_FOR_VIEWS:
-                    own.extend(photos.views(image, style.size))
-                thumbnails[row] = photos.thumbnail(own[0])
-                frames += own
-                places += [(row, view) for view in range(len(own))]
-            if not problems:
-                embeddings[tuple(np.transpose(places))] = model.embed_prepared(np.stack(frames))
-            show(min(start + _PHOTOS_AT_ONCE, count), "")
-    _require_usable(problems)
-    views = embeddings[:, 1:].astype(np.float16)
-    return {"embeddings": embeddings[:, 0].copy(), "images": thumbnails, "views": views}
+def unit_vectors(given: Any, width: int | None) -> np.ndarray:
+    """A float32 copy, (n, width), with rows of unit length. One vector alone is one row."""
+    try:
+        x = np.atleast_2d(np.asarray(given))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FewshotError(f"The vectors cannot be made into one NumPy array: {error}") from error
+    if not np.can_cast(x.dtype, np.float64):
+        raise FewshotError(f"This gallery takes vectors of real numbers, not {x.dtype}.")
+    x = x.reshape(0, width) if width and not x.size else x
+    if x.ndim != 2 or x.shape[1] != (width or x.shape[1]) or x.shape[1] < 2:
+        raise FewshotError(f"The vectors have shape {x.shape}, not (n, {width or 'width ≥ 2'}).")
+    units = np.empty(x.shape, np.float32)
+    for chunk in chunks(len(x), 8 * x.shape[1]):
+        part = x[chunk].astype(np.float64)
+        lengths = np.sqrt(np.vecdot(part, part))
+        if len(bad := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))):
+            cause = "is all zeros" if lengths[bad[0]] == 0 else "holds NaN or infinity"
+            raise FewshotError(f"Vector {chunk.start + bad[0]} {cause}.")
+        units[chunk] = part / lengths[:, None]
+    return units
 
 
-def images(model: Any, items: Any, with_views: Sequence[bool]) -> Columns:
-    """Of all the images, or of none."""
-    if model.backbone:
-        return photographs(model, items, with_views)
-    read = model.embed_readable(items, np.copy)
-    _require_usable(list(read.problems.values()))
-    if 2 * read.photographs.sum() > len(items):
-        raise FewshotError(
-            f"These are photographs, and {model.name} reads only drawings. Enrol them in a new "
-            "gallery and name no model: it will choose one that can read them."
+def listed(model: "Model | None", given: Any) -> Any:
+    """Images as a sequence that can be read more than once. Other inputs stay as they are."""
+    if not keeps_images(model) and not (model and images.are_files(given)):
+        return given
+    if isinstance(items := images.as_sequence(given), np.ndarray):
+        return items
+    return [item.read() if _is_pipe(item) else item for item in items]  # type: ignore[union-attr]
+
+
+def _is_pipe(item: Any) -> bool:
+    return hasattr(item, "read") and not (hasattr(item, "seekable") and item.seekable())
+
+
+def source_of(item: Any) -> bytes:
+    """A digest of a file's full path. The path itself would show others the owner's folders."""
+    if not images.is_path(item):
+        return bytes(DIGEST_BYTES)
+    return digest(os.fsencode(folders.normal_name(os.path.realpath(item))))
+
+
+def _crops(model: "Model", items: Any, rows: Sequence[int], width: int) -> np.ndarray:
+    """The embeddings of these rows' crops, and zeros for all other rows."""
+    style, crops = model.preprocessing, np.zeros((len(items), photos.VIEWS, width), np.float16)
+    for start in range(0, len(rows), _CROPPED_AT_ONCE):
+        cropped = {}
+        for row in rows[start : start + _CROPPED_AT_ONCE]:
+            if (
+                min((image := images.decode_photo(items[row], style)).size)
+                >= photos.MIN_SIDE_FOR_VIEWS
+            ):
+                cropped[row] = photos.views(image, style.size)
+        if cropped:
+            found = model.embed_prepared(np.concatenate(list(cropped.values())))
+            crops[list(cropped)] = found.reshape(len(cropped), -1, width)
+    return crops
+
+
+def _first_of_their_class(labels: Sequence[Label], enrolled: Mapping[str, int]) -> list[int]:
+    added: Counter[str] = Counter()
+    rows = []
+    for row, label in enumerate(map(str, labels)):
+        if enrolled.get(label, 0) + added[label] < EXAMPLES_WITH_VIEWS:
+            rows.append(row)
+        added[label] += 1
+    return rows
+
+
+def _image_columns(model: "Model", items: Any, cropped_rows: Sequence[int]) -> Columns:
+    """Of all the images, or an error that names each one that cannot be used."""
+    keep = photos.thumbnail if model.backbone else np.copy
+    embeddings, pictures, problems, photographs = model.embed_readable(items, keep, progress=True)
+    causes = list(problems.values())
+    if len(rows := np.flatnonzero(photographs).tolist()):
+        names = (str(items[row]) if images.is_path(items[row]) else f"image {row}" for row in rows)
+        causes.append(
+            f"{model.name} reads only drawings, and {len(rows):,} of these look like photographs: "
+            f"{', '.join(list(names)[:_MAX_NAMED])}. Leave them out, or start a new gallery with "
+            "the model facebook/dinov2-small, which reads both."
         )
-    return {
-        "embeddings": read.embeddings,
-        "images": np.array(read.pictures, np.uint8).reshape(-1, *model.prepare([]).shape[1:]),
-    }
+    if causes:
+        raise FewshotError("\n".join([*causes, "The gallery is unchanged."]))
+    shape = (photos.THUMBNAIL_BYTES,) if model.backbone else model.prepare([]).shape[1:]
+    columns = {"embeddings": embeddings, "images": np.array(pictures, np.uint8).reshape(-1, *shape)}
+    if model.backbone:
+        columns["views"] = _crops(model, items, cropped_rows, embeddings.shape[1])
+    return columns
+
+
+def examples(
+    model: "Model | None",
+    items: Any,
+    labels: Label | Sequence[Label],
+    width: int | None = None,
+    enrolled: Mapping[str, int] | None = None,
+) -> Examples:
+    """`listed` items, under one label or one each, named by their files where they have any.
+
+    With the counts of the classes that are `enrolled`, a class's first photographs get crops.
+    """
+
+    def each_label(count: int) -> list[Label]:
+        return [labels] * count if isinstance(labels, str | int) else list(labels)
+
+    if model and keeps_images(model):
+        rows = [] if enrolled is None else _first_of_their_class(each_label(len(items)), enrolled)
+        columns = _image_columns(model, items, rows)
+    else:
+        columns = {"embeddings": unit_vectors(model.embed(items) if model else items, width)}
+    count = len(columns["embeddings"])
+    files = items if model and isinstance(items, list) and len(items) == count else [None] * count
+    return with_origins(Examples(each_label(count), [], columns), list(map(origin, files)))
+
+
+def origin(item: Any) -> tuple[str, bytes]:
+    """The file's name and its `source_of`; an empty name for what is no file."""
+    return folders.normal_name(Path(item).name) if images.is_path(item) else "", source_of(item)
+
+
+def with_origins(found: Examples, origins: Sequence[tuple[str, bytes]]) -> Examples:
+    sources = np.frombuffer(b"".join(source for _, source in origins), np.uint8)
+    columns = found.columns | {"sources": sources.reshape(-1, DIGEST_BYTES)}
+    return Examples(found.labels, [name for name, _ in origins], columns)
+
+
+def no_examples(model: "Model") -> Examples:
+    """Empty columns, of the shapes that this model fills."""
+    if isinstance(model.inputs, Preprocessing):
+        return examples(model, [], [])
+    nothing = model.embed(model.inputs.empty())
+    if not isinstance(nothing, np.ndarray) or nothing.ndim != 2:
+        raise FewshotError(f"A gallery needs one vector a row, which {model.name} does not give.")
+    return examples(None, nothing, [], nothing.shape[1])

@@ -1,10 +1,11 @@
-"""Printing predictions as they come: a table, JSON lines, CSV, or a sheet's pictures."""
+"""Predictions as lines of a table, of JSON or of CSV, and as a sheet's pictures."""
 
 import csv
+import io
 import json
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from rich.cells import cell_len
@@ -13,22 +14,23 @@ from fewshot_jax._runtime.terminal import printable
 from fewshot_jax.embedding.answers import Prediction
 from fewshot_jax.reporting.page import Tile
 
-Writer = Callable[[str, Prediction], None]
 _MAX_LABEL_COLUMN = 32
+
+
+class Format(NamedTuple):
+    header: str
+    line: Callable[[str, Prediction], str]  # from an image's path and its answer
 
 
 def _runners_up(answer: Prediction) -> str:
     return "; ".join(f"{label} ({confidence:.3f})" for label, confidence in answer.runners_up)
 
 
-def json_writer() -> Writer:
-    def write(path: str, answer: Prediction) -> None:
-        others = [{"label": name, "confidence": round(p, 6)} for name, p in answer.runners_up]
-        line = {"path": path, "label": answer.label, "confidence": round(answer.confidence, 6)}
-        reason = {"reason": answer.reason} if answer.reason else {}
-        print(json.dumps(line | {"known": answer.known, "runners_up": others} | reason))
-
-    return write
+def _json_line(path: str, answer: Prediction) -> str:
+    others = [{"label": name, "confidence": round(p, 6)} for name, p in answer.runners_up]
+    line = {"path": path, "label": answer.label, "confidence": round(answer.confidence, 6)}
+    reason = {"reason": answer.reason} if answer.reason else {}
+    return json.dumps(line | {"known": answer.known, "runners_up": others} | reason)
 
 
 def _inert(text: str) -> str:
@@ -37,42 +39,44 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def csv_writer() -> Writer:
-    rows = csv.writer(sys.stdout, lineterminator="\n")
-    rows.writerow(["path", "label", "confidence", "known", "runners_up"])
-
-    def write(path: str, answer: Prediction) -> None:
-        numbers = [f"{answer.confidence:.6f}", str(answer.known).lower()]
-        rows.writerow(
-            [_inert(path), _inert(str(answer.label)), *numbers, _inert(_runners_up(answer))]
-        )
-
-    return write
+def _csv_line(path: str, answer: Prediction) -> str:
+    numbers = [f"{answer.confidence:.6f}", str(answer.known).lower()]
+    cells = [_inert(path), _inert(str(answer.label)), *numbers, _inert(_runners_up(answer))]
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(cells)
+    return line.getvalue()
 
 
-def table_writer(paths: Sequence[str], labels: Sequence[str]) -> Writer:
+JSON = Format("", _json_line)
+CSV = Format("path,label,confidence,known,runners_up", _csv_line)
+
+
+def table(paths: Sequence[str], labels: Sequence[str]) -> Format:
+    """Columns that fit these paths and labels, so that rows can be shown as they come."""
     path_width = max(cell_len(printable(path)) for path in ["path", *paths])
-    label_width = min(
-        max(cell_len(printable(name)) for name in ["label", *labels]), _MAX_LABEL_COLUMN
-    )
+    label_width = max(cell_len(printable(name)) for name in ["label", *labels])
+    widths = path_width, min(label_width, _MAX_LABEL_COLUMN), len("confidence"), len("known"), 0
 
-    def line(*cells: str) -> None:
-        sized = zip(map(printable, cells), (path_width, label_width, 10, 5, 0), strict=True)
-        print("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in sized).rstrip())
+    def row(*cells: str) -> str:
+        sized = zip(map(printable, cells), widths, strict=True)
+        return "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in sized).rstrip()
 
-    def write(path: str, answer: Prediction) -> None:
+    def line(path: str, answer: Prediction) -> str:
         known = "yes" if answer.known else "no"
-        line(path, str(answer.label), f"{answer.confidence:.3f}", known, _runners_up(answer))
+        return row(path, str(answer.label), f"{answer.confidence:.3f}", known, _runners_up(answer))
 
-    line("path", "label", "confidence", "known", "runners-up")
-    return write
+    return Format(row("path", "label", "confidence", "known", "runners-up"), line)
 
 
 def tiles(
-    path: str, image: np.ndarray, answer: Prediction, examples: np.ndarray, names: Sequence[str]
+    path: str,
+    image: np.ndarray,
+    answer: Prediction,
+    examples: np.ndarray | None,
+    names: Sequence[str],
 ) -> list[Tile]:
     verdict = f"{answer.label} ({answer.confidence:.0%})" + ("" if answer.known else ", unknown")
     return [Tile(image, f"{Path(path).name}: {verdict}", "query")] + [
         Tile(examples[row], names[row], "right" if answer.known and not place else "")
         for place, row in enumerate(answer.nearest)
+        if examples is not None
     ]

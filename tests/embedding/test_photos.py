@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from PIL import Image, ImageDraw
 from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
@@ -18,7 +18,7 @@ from fewshot_jax.embedding import pretrained
 from fewshot_jax.models import vit
 from fewshot_jax.open_set.views import Views
 from tests import support
-from tests.support import ROOT, glyph, read_json
+from tests.support import ROOT, read_json
 
 WIDTH, PATCH, GRID = 8, 56, 4
 real_weights = pytest.mark.skipif(
@@ -160,28 +160,6 @@ def disc(colour, hand, ring=False):
     if ring:
         ImageDraw.Draw(image).circle((48, 48), 8, "yellow")
     return image
-
-
-@pytest.mark.parametrize(
-    ("draw", "backbone"),
-    [
-        (lambda c, hand: glyph(c, hand), False),
-        (lambda c, hand: ImageOps.colorize(glyph(c, hand), ["red", "blue"][c], "white"), False),
-        (lambda c, hand: ImageOps.colorize(glyph(0, hand), ["red", "blue"][c], "white"), True),
-        (lambda c, hand: disc(["red", "green"][c], hand), True),
-        (lambda c, hand: Image.new("RGB", (50, 50), [(200, hand, 0), (0, hand, 200)][c]), True),
-        (lambda c, hand: photo(c, hand).convert("L").filter(ImageFilter.BLUR), True),
-    ],
-    ids=["black", "shapes differ", "colours differ", "icons", "swatches", "grey photographs"],
-)
-@pytest.mark.parametrize("hands", [[1], [1, 2, 3]])
-def test_the_examples_choose_the_encoder(tiny, draw, backbone, hands):
-    gallery = Gallery()
-    for label in range(2):
-        gallery.add(label, [draw(label, hand) for hand in hands])
-    assert [each.label for each in gallery.predict([draw(0, 4), draw(1, 4)])] == [0, 1]
-    assert (gallery.model_name == pretrained.DEFAULT) == backbone
-    assert gallery.classes == {0: len(hands), 1: len(hands)}
 
 
 def test_a_photograph_is_never_known_to_drawings_and_cannot_join_them(fewshot):

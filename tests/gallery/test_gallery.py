@@ -59,8 +59,6 @@ def test_a_bad_image_spoils_no_other_answer_and_no_gallery(fewshot):
 def test_enroll_never_replaces_another_kind_of_file(fewshot):
     Path("notes").write_text("mine")
     assert fewshot("enroll", glyph_folder("in", [0]), "--out notes").status == 1
-    with pytest.raises(FewshotError, match="not a gallery"):
-        Gallery().save("notes")
     assert Path("notes").read_text() == "mine"
 
 

@@ -1,8 +1,7 @@
 """`predict`: answers for any number of files, a chunk at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -53,7 +52,6 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     from fewshot_jax.data.images import photos
     from fewshot_jax.data.images.folders import image_files
     from fewshot_jax.embedding.answers import without_photographs
-    from fewshot_jax.evaluation.calibration import rate_or_default
     from fewshot_jax.gallery.gallery import Gallery
     from fewshot_jax.reporting import answers
     from fewshot_jax.reporting.page import Pictures, Tile, require_free, write_page
@@ -62,19 +60,12 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
         require_free(options.sheet, _SHEET_TITLE)
     known = galleries.open_for_answers(source, options.model, options.precision)
     if isinstance(known, Gallery):
-        rate = rate_or_default(options.false_accept_rate)
-        if known.images is None:
+        if known.model is None:
             raise FewshotError(f"{source} holds vectors, not images: predict with it in Python.")
         model, names = known.model, list(map(str, known.classes))
         examples: Any = known.images, known.names
-        answer = partial(known.match, false_accept_rate=rate, runners_up=options.runners_up)
     else:
-        model, names, examples = known, list(known.class_names), ((), ())
-        answer = partial(
-            known.match,
-            runners_up=options.runners_up,
-            false_accept_rate=options.false_accept_rate,
-        )
+        model, names, examples = known, list(known.class_names), (None, ())
 
     paths, failures = [], 0
     for given in inputs:
@@ -82,23 +73,23 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
             terminal.note(f"{given} holds no images.")
             failures += 1
         paths += found
-    writers: dict[str, Callable[[], answers.Writer]] = {
-        "table": partial(answers.table_writer, paths, names),
-        "json": answers.json_writer,
-        "csv": answers.csv_writer,
-    }
-    write, sheet = writers[options.format](), list[list[Tile]]()
+    form = {"json": answers.JSON, "csv": answers.CSV}.get(options.format)
+    form = form or answers.table(paths, names)
+    if form.header:
+        print(form.header)
+    sheet: list[list[Tile]] = []
     keep = photos.small if options.sheet else None
     for start in range(0, len(paths), _CHUNK):
         chunk = paths[start : start + _CHUNK]
         embeddings, pictures, problems, photographs = model.embed_readable(chunk, keep)
         failures += len(problems)
-        results = without_photographs(answer(embeddings), photographs)
+        matches = known.match(embeddings, options.false_accept_rate, options.runners_up)
+        results = without_photographs(matches, photographs)
         for row, (path, result) in enumerate(zip(chunk, results, strict=True)):
             if row in problems:
                 terminal.note(problems[row])
                 continue
-            write(path, result)
+            print(form.line(path, result))
             if result.reason:
                 terminal.note(f"{path} is not known: {result.reason}.")
             if options.sheet and len(sheet) < _MAX_SHEET_IMAGES:

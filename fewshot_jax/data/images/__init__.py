@@ -60,14 +60,6 @@ def _is_mask(image: Image.Image) -> bool:
     return image.mode == "L" and image.getpixel((0, 0)) in (0, 1) and image.getextrema()[1] == 1
 
 
-def ink_in_grey(image: Image.Image) -> np.ndarray:
-    """Brightness; or one colour channel, where ink and paper differ in little but colour."""
-    if image.mode == "L":
-        return np.asarray(image)
-    bands = [np.asarray(band) for band in (image.convert("L"), *image.split())]
-    return bands[np.argmax([np.ptp(band) for band in bands] * np.array([3, 1, 1, 1]))]
-
-
 def resized(
     source: ImageLike, height: int, width: int, channels: int, white: float | None = None
 ) -> np.ndarray:
@@ -90,7 +82,7 @@ def decode_photo(source: ImageLike, preprocessing: Preprocessing) -> Image.Image
 
 
 def decode_ink(source: ImageLike, white: float | None = None) -> np.ndarray:
-    return ink_in_grey(decode(source, white=white, drawing=True))
+    return ink.in_grey(decode(source, white=white, drawing=True))
 
 
 def redrawn(grey: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
@@ -123,10 +115,6 @@ def are_files(given: Any) -> bool:
 
 def is_path(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
-
-
-def is_missing(item: Any) -> bool:
-    return is_path(item) and not Path(item).is_file()
 
 
 def _is_one(item: object) -> bool:

@@ -11,10 +11,20 @@ from fewshot_jax.errors import FewshotError
 _WORKING_SIDE = 96
 _MIN_CONTRAST = 12  # grey levels
 _AROUND = np.array([[-1, -1, -1, 0, 0, 1, 1, 1], [-1, 0, 1, -1, 1, -1, 0, 1]])[..., None]
-# As shares of a drawing's extent: the widest that pens come, and where filled shapes begin.
-_THICKEST_PEN, _SOLID_PEN = 0.22, 0.3
+_SOLID_PEN = 0.3  # Filled shapes are typically wider than this share of their extent.
+# A pen's widest point is under this share of the drawing's extent, and this multiple of its usual.
+_THICKEST_PEN, _UNEVEN_PEN = 0.35, 2.0
+_FAINT, _MOST_INKED = 0.1, 0.35  # Strokes cover less of a page than this, even counting faint ink.
 # As shares of a drawing's extent: dirt is smaller than this, and further from it than this.
 _SPECK_SIZE, _SPECK_DISTANCE = 0.25, 1.0
+
+
+def in_grey(image: Image.Image) -> np.ndarray:
+    """Brightness; or one colour channel, where ink and paper differ in little but colour."""
+    if image.mode == "L":
+        return np.asarray(image)
+    bands = [np.asarray(band) for band in (image.convert("L"), *image.split())]
+    return bands[np.argmax([np.ptp(band) for band in bands] * np.array([3, 1, 1, 1]))]
 
 
 def _paper_is_flat(grey: np.ndarray) -> float | None:
@@ -165,30 +175,33 @@ def in_digit_style(images: np.ndarray) -> np.ndarray:
     return centred & (extent > 0.55) & (extent < 0.76) & (images.max((1, 2)) > 200)
 
 
-def _coverage(grey: np.ndarray) -> tuple[float, float, float] | None:
-    """The shares of faint and of strong ink, and the pen's width; None if it is blank."""
-    try:
-        ink = find_ink(grey)
-    except FewshotError:
-        return None
-    pen = _outline(_cropped(ink, 0.2)[0] > 0.2)[2]
-    return float(np.mean(ink > 0.1)), float(np.mean(ink > 0.4)), pen
+def is_pen_drawn(grey: np.ndarray) -> bool:
+    """Whether what stands out from the paper is sparse lines of one width. Blank is an error.
 
+    A photographed thing, however thin, is broader in some places than in others.
+    """
+    from scipy import ndimage
+    from skimage.morphology import skeletonize
 
-def is_line_drawing(grey: np.ndarray) -> bool:
-    """Whether this is thin ink on paper, and not a photograph of a thing."""
-    if not (found := _coverage(grey)):
+    ink = find_ink(grey)
+    if np.mean(ink > _FAINT) > _MOST_INKED:
         return False
-    faint, strong, pen = found
-    return faint < 0.25 and strong > 0.45 * faint and pen < _THICKEST_PEN
+    mask = np.pad(_stroke_mask(ink), 1)
+    radii = ndimage.distance_transform_edt(mask)[skeletonize(mask)]
+    # The added pixel allows for the rounding of a thin line's width.
+    even = radii.max() + 1 < _UNEVEN_PEN * (np.median(radii) + 1)
+    return bool(even and 2 * radii.max() - 1 < _THICKEST_PEN * max(mask.shape))
 
 
 def fills_areas(grey: np.ndarray) -> bool:
     """Whether what stands out from the paper is too widespread, or too broad, to be strokes."""
-    if not (found := _coverage(grey)):
+    try:
+        ink = find_ink(grey)
+    except FewshotError:
         return False
-    faint, strong, pen = found
     if _paper_is_flat(grey) is not None:
         blur = 3 / max(grey.shape)  # It thickens the strokes of a small image.
-        return pen > _SOLID_PEN + blur
-    return faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint)
+        return _outline(_cropped(ink, 0.2)[0] > 0.2)[2] > _SOLID_PEN + blur
+    faint, strong = np.mean(ink > _FAINT), np.mean(ink > 0.4)
+    # Texture leaves faint marks all over, and few strong ones.
+    return bool(faint > 0.25 or (faint > 0.12 and strong < 0.38 * faint))
