@@ -15,14 +15,14 @@ from PIL import Image, ImageDraw
 import fewshot_jax
 from fewshot_jax._runtime import storage
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.recipes import jobs
+from fewshot_jax.recipes import job
 from fewshot_jax.recipes.settings import Recipe
 from fewshot_jax.training.runs import Run
 from fewshot_jax.training.settings import RunOptions
 
 
-def train(recipe: Recipe, dataset: str | Path, folder: Path) -> dict[str, Any]:
-    return jobs.run(recipe, open_source(dataset), RunOptions(folder, True, report=False)) or {}
+def train(recipe: Any, dataset: str | Path, folder: Path) -> dict[str, Any]:
+    return job.run(recipe, open_source(dataset), RunOptions(folder, True, report=False)) or {}
 
 
 def defaults(settings: Any) -> dict[str, Any]:

@@ -22,9 +22,9 @@ from fewshot_jax.embedding.model import Model
 from fewshot_jax.evaluation import verification
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.models.modes import TrainingRows
+from fewshot_jax.recipes.encoders import encoder, whitened
 from fewshot_jax.recipes.settings import SiameseRecipe
 from fewshot_jax.recipes.tasks import siamese_task
-from fewshot_jax.recipes.train_siamese import encoder, whitened
 from fewshot_jax.reporting.tables import Table
 
 TEACHER = omniglot.BEST.updated(

@@ -14,9 +14,8 @@ from fewshot_jax import load_model, recipes
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation.trials import proportion
 from fewshot_jax.evaluation.verification import calibration_error
+from fewshot_jax.recipes import job
 from fewshot_jax.recipes.settings import BackboneClassifier
-from fewshot_jax.recipes.train_mcr import file_names
-from fewshot_jax.recipes.train_on_backbone import classifiers
 from fewshot_jax.reporting.tables import LOSS_NAMES, Table
 from fewshot_jax.training.settings import RunOptions
 
@@ -28,9 +27,9 @@ def measure(recipe: BackboneClassifier) -> Record:
     found: Record = {}
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
-        classifiers(recipe, source, RunOptions(Path(folder), report=False))
+        job.run(recipe, source, RunOptions(Path(folder), report=False))
         found["seconds"] = time.monotonic() - began
-        for loss, name in file_names(recipe.loss).items():
+        for loss, name in job.file_names(recipe).items():
             model = load_model(Path(folder, name))
             test = source.load("test", model.preprocessing)
             probabilities = model.probabilities(model.embed_prepared(test.images))

@@ -2,12 +2,13 @@
 
 import argparse
 import difflib
+import functools
 import importlib
 import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fewshot_jax._runtime import terminal
 from fewshot_jax.errors import FewshotError
@@ -52,14 +53,20 @@ def _command(arguments: Sequence[str]) -> str:
     return parser.parse_args([first]).command
 
 
+def _runner(command: str) -> Callable[[list[str]], int | None]:
+    """The `run` of the command's file, which imports JAX only once its flags have parsed."""
+    if command.startswith("train-"):
+        return functools.partial(importlib.import_module(f"{__name__}.train").run, command)
+    folder = "" if command in ("demo", "eval-oneshot", "compare") else ".commands"
+    return importlib.import_module(f"{__name__}{folder}.{command.replace('-', '_')}").run
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status. Problems that a user can mend are printed."""
     command = _command(arguments)
-    module = importlib.import_module(f"{__name__}.commands.{command.replace('-', '_')}")
-
     try:
         with terminal.showing_the_log():
-            return module.run(list(arguments[1:])) or 0
+            return _runner(command)(list(arguments[1:])) or 0
     except FewshotError as error:
         terminal.note(f"Error: {error}")
     except BrokenPipeError:  # As with `| head`.

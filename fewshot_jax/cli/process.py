@@ -126,10 +126,8 @@ class Cluster(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            len({value is None for value in (self.coordinator, self.processes, self.process_id)})
-            > 1
-        ):
+        missing = [value is None for value in (self.coordinator, self.processes, self.process_id)]
+        if any(missing) and not all(missing):
             raise FewshotError("--coordinator, --processes and --process-id go together.")
         if self.processes and (self.process_id or 0) >= self.processes:
             raise FewshotError(f"--process-id must be below --processes {self.processes}.")
@@ -139,6 +137,7 @@ def join(cluster: Cluster) -> None:
     """Connect to the other hosts, if asked to."""
     if cluster == Cluster():
         return
+    split_the_cpu(room_for=2)  # Hosts must agree on their devices, whatever their cores.
     import jax
 
     address = cluster.coordinator

@@ -1,16 +1,21 @@
-"""The named recipes, and how they adapt to data other than MNIST and Omniglot."""
+"""The named recipes, and how the flags and the data choose one and change it."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
+from fewshot_jax._runtime.settings import flag
 from fewshot_jax.data.settings import Augmentation, Preprocessing
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.models.settings import Architecture
 from fewshot_jax.recipes.settings import (
     BackboneClassifier,
     BackboneEncoder,
+    BackboneRecipe,
     MCRRecipe,
     Optimization,
     Recipe,
     SiameseRecipe,
+    TrainingRecipe,
 )
 
 if TYPE_CHECKING:
@@ -101,14 +106,19 @@ SIAMESE = {
     ),
 }
 
-# On a pretrained backbone. The first of each is the default for photographs.
 BACKBONE_MCR = {"frozen": BackboneClassifier(), "finetune": BackboneClassifier(blocks=2)}
 BACKBONE_SIAMESE = {"adapt": BackboneEncoder(blocks=2, steps=60)}
+BY_COMMAND: dict[str, dict[str, Any]] = {
+    "train-mcr": MCR | BACKBONE_MCR,
+    "train-siamese": SIAMESE | BACKBONE_SIAMESE,
+}
+_FOR_PHOTOGRAPHS = {"train-mcr": "frozen", "train-siamese": "adapt"}
 
 # The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
 KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
 
-_PHOTO_VIEWS = Augmentation(rotation=5, shear=0.05, zoom=0.15, shift=0.1, tone=0.4)
+_STRONG_JITTER = Augmentation(rotation=5, shear=0.05, zoom=0.15, shift=0.1, tone=0.4)
+# These repeat published work, so the data changes nothing in them but the channels.
 _REFERENCES = (MCR["paper"], SIAMESE["koch"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
@@ -117,21 +127,21 @@ _MIN_STEPS, _UNLABELLED_EPOCHS = 400, 100
 _MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
 
 
-def suits_a_backbone(source: "Source") -> bool:
-    """Photographs, unless they are too tiny for it, or small and many enough to learn from."""
+def _suits_a_backbone(source: "Source") -> bool:
+    """Photographs do, unless they are tiny, or small and many enough to learn from scratch."""
     few = source.count <= _MAX_SMALL_PHOTOS and source.side >= _MIN_INK_SIDE
     return source.kind == "photo" and (source.side > _MAX_SMALL_SIDE or few)
 
 
 def _for_photos(recipe: Recipe, source: "Source") -> Any:
-    """Nothing that suits only ink: no redrawing or elastic jitter, and no invented classes."""
+    """Drop what suits only ink: redrawing, elastic jitter, and mirrored or joined classes."""
     size = min(max(source.side, 16), _MAX_PHOTO_SIDE)
     recipe = recipe.updated(
         preprocessing=Preprocessing(size, source.channels),
         augmentation=Augmentation(rotation=3, zoom=0.05, shift=0.05),
     )
     if isinstance(recipe, SiameseRecipe) and recipe.unlabelled:
-        recipe = recipe.updated(augmentation=_PHOTO_VIEWS, features=128, projector=32, scale=32)
+        recipe = recipe.updated(augmentation=_STRONG_JITTER, features=128, projector=32, scale=32)
         return recipe if size >= _MIN_INK_SIDE else recipe.updated(padding="same")
     if isinstance(recipe, SiameseRecipe):
         return recipe.updated(orientations=1, views=1, composites=0)
@@ -148,7 +158,7 @@ def _for_classes(recipe: MCRRecipe, classes: int) -> Any:
 
 def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) -> AnyRecipe:
     """The recipe's defaults for this data, and for fine-tuning `init` if that is given."""
-    if any(recipe == reference for reference in _REFERENCES):
+    if recipe in _REFERENCES:
         recipe = recipe.updated(channels=source.channels)
     else:
         if source.kind == "photo" or source.side < _MIN_INK_SIDE:
@@ -170,3 +180,50 @@ def adapted(recipe: AnyRecipe, source: "Source", init: "Model | None" = None) ->
         learning_rate=recipe.optimization.learning_rate / 4,
     )
     return recipe.updated(steps=_MIN_STEPS) if isinstance(recipe, SiameseRecipe) else recipe
+
+
+def _objection(recipe: TrainingRecipe, flags: Mapping[str, Any]) -> str:
+    """Why the recipe cannot take these flags, or nothing if it can."""
+    settings, types = recipe.flat(), get_type_hints(type(recipe))
+    for name, value in flags.items():
+        if name not in settings:
+            return f"takes no {flag(name)}"
+        if get_origin(types.get(name)) is Literal and value not in get_args(types[name]):
+            choices = ", ".join(map(str, get_args(types[name])))
+            return f"takes {flag(name)} {choices}, not {value}"
+    return ""
+
+
+def default_name(command: str, flags: Mapping[str, Any], source: "Source | None" = None) -> str:
+    """The recipe for these flags and this data, where none is asked for."""
+    named, pretrained = BY_COMMAND[command], _FOR_PHOTOGRAPHS[command]
+    if flags.keys() & {"backbone", "blocks"}:
+        return pretrained
+    if source and _suits_a_backbone(source) and not _objection(named[pretrained], flags):
+        tuning_flags = flags.keys() & {"steps", "learning_rate", "batch_size"}
+        if named[pretrained].blocks or not tuning_flags:
+            return pretrained
+    unlabelled = flags.get("unlabelled") or (source and source.unlabelled)
+    return "unlabelled" if unlabelled else "fast"
+
+
+def resolve(
+    command: str,
+    name: str | None,
+    flags: Mapping[str, Any],
+    source: "Source",
+    init: "Model | None" = None,
+    format_1_widths: Mapping[str, int] | None = None,
+) -> TrainingRecipe:
+    """The recipe to run: the named or default one, adapted to the data, then changed by `flags`."""
+    # A resumed run of format 1 keeps its widths. No backbone takes those, and it began without one.
+    flags = {**(format_1_widths or {}), **flags}
+    name = name or default_name(command, flags, source)
+    recipe = BY_COMMAND[command][name]
+    if objection := _objection(recipe, flags):
+        raise FewshotError(f"--recipe {name} {objection}. Its --help-all lists what it takes.")
+    if not isinstance(recipe, BackboneRecipe):
+        recipe = adapted(recipe, source, init)
+    elif source.unlabelled:
+        recipe = recipe.updated(loss="hscore")
+    return recipe.updated(**flags)

@@ -18,7 +18,7 @@ from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.open_set import measuring
 from fewshot_jax.open_set.rule import Encoder
-from fewshot_jax.recipes import stages
+from fewshot_jax.recipes.results import write
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.reporting import sections, tables
 from fewshot_jax.reporting.page import Section
@@ -27,7 +27,6 @@ from fewshot_jax.training.settings import RunOptions
 
 _STANDARD_WAYS = (2, 5, 6, 10, 15, 16, 20)
 _MAX_IMAGES = 20_000
-_PROGRESS_PIXELS = 1024 * 105 * 105
 _GALLERIES = 40
 
 
@@ -74,14 +73,10 @@ def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, s
 
 
 def _embed(model: Model, prepared: Dataset, raw: Dataset) -> _Embedded:
-    embeddings = np.empty((len(raw), model.embed([]).shape[1]), np.float32)
-    with terminal.progress("embedding", len(raw)) as show:
-        step = min(_PROGRESS_PIXELS // model.preprocessing.size**2, 1024)
-        for start in range(0, len(raw), step):
-            part = slice(start, min(start + step, len(raw)))
-            embeddings[part] = model.embed_prepared(prepared.images[part])
-            show(part.stop, "")
-    return _Embedded(raw.in_memory(), embeddings)
+    embeddings = model.embed_prepared(prepared.images, progress=True)
+    if not isinstance(embeddings, np.ndarray):
+        raise FewshotError(f"{model.name} has several outputs, and trials need one embedding.")
+    return _Embedded(raw.in_memory(), embeddings.reshape(len(raw), -1))
 
 
 def _unknowns(model: Model, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
@@ -179,4 +174,4 @@ def evaluate_oneshot(
                 *sections.oneshot_mistakes(f"{name}, {open_set_split}", data, *hardest),
             ]
 
-        return stages.finish(run, results, report)
+        return write(run, results, report)

@@ -1,7 +1,7 @@
 """What a recipe sets. Each field is a command-line flag."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.data.settings import Augmentation, Preprocessing
@@ -28,7 +28,7 @@ SiameseLoss = Literal[
 
 _NEED_LABELS = ("cosine-softmax", "hscore-table", "pair", "contrastive")
 _MAX_PAIRS_AN_EPOCH = _MAX_TRIAL_IMAGES = 200_000_000
-_MAX_SOFT_HGR_VIEWS = 32  # Each pair of views is compiled on its own.
+_SOFT_HGR_EXAMPLES = 32  # Each pair of examples is compiled on its own.
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Recipe(Settings):
 class MCRRecipe(Recipe):
     """Maximal correlation regression, and its log-loss baseline."""
 
+    command: ClassVar[str] = "train-mcr"
     loss: Literal["both", "hscore", "logloss"] = "both"
     """Which models to train."""
     epochs: float = bounded(1.0, 1e-6, MAX_STEPS)
@@ -107,12 +108,13 @@ class MCRRecipe(Recipe):
 class SiameseRecipe(Recipe):
     """A one-shot encoder."""
 
+    command: ClassVar[str] = "train-siamese"
     loss: SiameseLoss = "cosine-softmax"
     """The training loss."""
     steps: int = bounded(1000, 1, MAX_STEPS)
     """Training steps."""
     unlabelled: bool = False
-    """Read no labels: an image's classmates are other jittered views of it."""
+    """Read no labels: an image's classmates are augmented copies of it."""
     projector: int = bounded(0, 0, 4096)
     """Compare images in this many dimensions, behind a layer that is then dropped; 0 for none."""
     head: Literal["cosine", "l2", "l1"] = "cosine"
@@ -152,9 +154,9 @@ class SiameseRecipe(Recipe):
                 "Without labels there is no --whiten, --composites or --orientations, and no "
                 f"--loss {', '.join(_NEED_LABELS)}."
             )
-        if self.loss == "soft-hgr" and self.examples > _MAX_SOFT_HGR_VIEWS:
-            raise FewshotError(f"--loss soft-hgr takes --examples {_MAX_SOFT_HGR_VIEWS} at most.")
-        # By default there are at most two million.
+        if self.loss == "soft-hgr" and self.examples > _SOFT_HGR_EXAMPLES:
+            raise FewshotError(f"--loss soft-hgr takes --examples {_SOFT_HGR_EXAMPLES} at most.")
+        # Without --pairs, the sampler makes at most two million.
         if (self.pairs or 2_000_000) * (1 + (self.copies or 0)) > _MAX_PAIRS_AN_EPOCH:
             raise FewshotError(
                 f"--pairs and --copies may make {_MAX_PAIRS_AN_EPOCH:,} pairs in all. Lower one."
@@ -185,6 +187,7 @@ class BackboneRecipe(Settings):
 class BackboneClassifier(BackboneRecipe):
     """A classifier on a pretrained backbone."""
 
+    command: ClassVar[str] = "train-mcr"
     loss: Literal["both", "hscore", "logloss"] = "both"
     """Which models to train."""
     holdout: int = bounded(0, 0)
@@ -197,8 +200,12 @@ class BackboneClassifier(BackboneRecipe):
 class BackboneEncoder(BackboneRecipe):
     """A pretrained backbone, adapted to a domain."""
 
+    command: ClassVar[str] = "train-siamese"
     loss: Literal["supcon", "hscore"] = "supcon"
     """The training loss."""
+
+
+TrainingRecipe = MCRRecipe | SiameseRecipe | BackboneClassifier | BackboneEncoder
 
 
 @dataclass(frozen=True)

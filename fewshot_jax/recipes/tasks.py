@@ -1,4 +1,6 @@
-"""From a recipe and its data to the network, loss, batches and optimiser that `train` takes."""
+"""From a recipe and its data to the network, loss, batches and optimiser that the loop takes."""
+
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,8 +21,17 @@ from fewshot_jax.recipes.optimizer import build_optimizer
 from fewshot_jax.recipes.settings import MCRRecipe, Recipe, SiameseRecipe
 from fewshot_jax.recipes.siamese_losses import SiameseObjective
 from fewshot_jax.training import devices
+from fewshot_jax.training.loop import NO_VALIDATION, Validation
 from fewshot_jax.training.settings import MAX_STEPS
 from fewshot_jax.training.task import Task
+
+
+class Training(NamedTuple):
+    """The arguments of `loop.fit` for one model."""
+
+    task: Task
+    variables: dict[str, Any] | None  # the initial ones; None for random weights
+    validation: Validation = NO_VALIDATION
 
 
 def require_room(recipe: Recipe, table_rows: int = 0) -> None:
@@ -30,10 +41,10 @@ def require_room(recipe: Recipe, table_rows: int = 0) -> None:
 
 
 def _task(
-    recipe: Recipe, loss: nn.Module, data: Dataset, steps: int, sampler: Sampler, turns: bool
+    recipe: Recipe, loss: nn.Module, data: Dataset, steps: int, sampler: Sampler, reorients: bool
 ) -> Task:
     def jitter(images: Array, training_rows: TrainingRows) -> Array:
-        orientations = training_rows.orientations if turns else None
+        orientations = training_rows.orientations if reorients else None
         return augment(recipe.augmentation, images, training_rows.seeds, orientations)
 
     # Sharing out Muon's work needs a branch, for which an accelerator would ask the host.
@@ -70,9 +81,10 @@ def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
 
 
 def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
-    size, turns = recipe.batch_size, recipe.orientations
+    size, orientations = recipe.batch_size, recipe.orientations
     learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
-    require_room(recipe, learns_table * len(data.class_names) * (1 + recipe.composites) * turns)
+    rows_a_class = orientations if learns_table else 0
+    require_room(recipe, rows_a_class * len(data.class_names) * (1 + recipe.composites))
     if recipe.composites:
         data = with_composites(data, recipe.composites, recipe.seed)
     if not learns_table and recipe.examples < 2:
@@ -83,8 +95,10 @@ def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
     if recipe.unlabelled:
         sample = samplers.views(len(data), size, recipe.examples, recipe.seed)
     elif recipe.loss in ("pair", "contrastive"):
-        sample = samplers.pairs(data, size, recipe.pairs, recipe.copies, turns, recipe.seed)
+        sample = samplers.pairs(data, size, recipe.pairs, recipe.copies, orientations, recipe.seed)
     else:
-        sample = samplers.classes(data, size, recipe.examples, turns, recipe.alphabets, recipe.seed)
-    loss = SiameseObjective(recipe, learns_table * len(data.class_names) * turns)
-    return _task(recipe, loss, data, recipe.steps, sample, turns > 1)
+        sample = samplers.classes(
+            data, size, recipe.examples, orientations, recipe.alphabets, recipe.seed
+        )
+    loss = SiameseObjective(recipe, rows_a_class * len(data.class_names))
+    return _task(recipe, loss, data, recipe.steps, sample, orientations > 1)

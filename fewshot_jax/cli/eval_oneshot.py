@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewshot_jax.cli import runs
+from fewshot_jax._runtime import terminal
 from fewshot_jax.cli.parsing import parse
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.reporting import tables
@@ -37,4 +37,6 @@ def run(arguments: list[str]) -> None:
     photographs = source.kind == "photo"
     model = named or load_encoder(DEFAULT if photographs else None)
     results = evaluate_oneshot(model, source, given.sampling, options)
-    runs.show(results, tables.oneshot_tables)
+    for table in tables.oneshot_tables(results):
+        table.print()
+    terminal.note(f"Results are in {results['folder']}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewshot_jax._runtime import terminal
-from fewshot_jax.cli.commands import eval_oneshot, train_mcr
+from fewshot_jax.cli import eval_oneshot, train
 from fewshot_jax.cli.parsing import parse
 
 
@@ -31,9 +31,12 @@ def _leave_images(top: Path) -> None:
 
 def run(arguments: list[str]) -> None:
     out = parse(Demo, "demo", arguments).out
-    for name, command in (("train-mcr", train_mcr), ("eval-oneshot", eval_oneshot)):
-        folder = ["--out", str(out / name)] if out else []
-        command.run(["--dataset", "digits", *folder])
+
+    def flags(command: str) -> list[str]:
+        return ["--dataset", "digits", *(["--out", str(out / command)] if out else [])]
+
+    train.run("train-mcr", flags("train-mcr"))
+    eval_oneshot.run(flags("eval-oneshot"))
     _leave_images(top := out or Path())
     terminal.note(
         f"Next: fewshot enroll {top / 'examples'} --out signs.gallery; then "
