@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 from fewshot_jax import FewshotError, load_model, recipes
-from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.evaluation import confidence
 from fewshot_jax.evaluation.verification import calibration_error
-from fewshot_jax.recipes import train_mcr
+from fewshot_jax.recipes import job
 from fewshot_jax.training.settings import RunOptions
 from tests.embedding.test_files import FORMAT_1
 from tests.support import TINY, glyph, read_json
@@ -82,32 +81,42 @@ def test_two_images_a_class_are_enough(fewshot):
     assert list(load_model("run").predict(drawings(range(2), [3]))) == [0, 1]
 
 
-def test_unbalanced_classes_are_no_collapse_but_one_answer_for_all_is():
-    data = Dataset.named(np.zeros(200), np.repeat([0, 1, 2], [190, 6, 4]))
-    assert not train_mcr._collapse_warnings("hscore", np.arange(200) % 33 > 0, data)
-    assert "collapsed" in train_mcr._collapse_warnings("hscore", data.labels == 0, data)[0]
+@pytest.mark.parametrize("told_apart", [True, False])
+def test_unbalanced_classes_are_no_collapse_but_one_answer_for_all_is(fewshot, told_apart):
+    """Always naming the largest class is right on 88% of the images, and has learned nothing."""
+    labels = np.repeat([0, 1, 2], [150, 10, 10])
+    images = np.random.default_rng(0).integers(0, 20, (170, 16, 16), np.uint8)
+    images[:, 4:12, 4:12] += (100 * told_apart * labels[:, None, None]).astype(np.uint8)
+    np.savez("d.npz", images=images, labels=labels)
+    done = fewshot("train-mcr --dataset d.npz --loss hscore --steps 40 --no-report --out run", TINY)
+    assert read_json("run/results.json")["models"]["hscore"]["accuracy"]["mean"] > 0.8
+    assert ("collapsed" in done.err) != told_apart
 
 
-def test_calibration_uses_neither_trained_nor_test_images(monkeypatch):
+def test_the_test_images_change_nothing_in_the_model(fewshot, glyphs):
+    """Calibration takes a tenth of the training images instead."""
+    images, labels = np.load(glyphs).values()
+    for name, hand in (("a", 20), ("b", 21)):
+        test = {"x_test": drawings(range(12), [hand]), "y_test": labels[::10]}
+        np.savez(name, x_train=images, y_train=labels, **test)
+        flags = f"--dataset {name}.npz --out {name} --loss hscore --steps 40 --no-report"
+        assert "108 of 120 training images" in fewshot("train-mcr", flags, TINY).err
+    a, b = load_model("a"), load_model("b")
+    features = a.embed(drawings(range(24), [30]))
+    assert_array_equal(a.probabilities(features), b.probabilities(features))
+    assert_array_equal(a.known(features, 0.2), b.known(features, 0.2))
+
+
+def test_the_papers_recipe_trains_on_every_mnist_image():
     digits = open_source("digits")
 
     def read(split, style):
         return digits.read("train", style).take(np.arange(300) + 300 * (split == "test"))
 
-    source, calls = replace(digits, name="mnist", splits=("train", "test"), read=read), []
-
-    def stop(recipe, loss, train, unseen, *_):
-        calls.append([{image.tobytes() for image in data.images} for data in (train, unseen)])
-        raise FewshotError
-
-    monkeypatch.setattr(train_mcr.classifier, "build", stop)
-    monkeypatch.setattr(train_mcr.stages.loop, "fit", lambda *_: (None, 0))
-    for name in ("fast", "paper"):
-        with pytest.raises(FewshotError):
-            train_mcr.train_mcr(recipes.MCR[name].updated(framing="pixels"), source, RunOptions())
-    (train, unseen), (everything, _) = calls
-    assert (len(train), len(unseen), len(everything)) == (270, 30, 300)
-    assert train | unseen == everything
+    source = replace(digits, name="mnist", splits=("train", "test"), read=read)
+    recipe = recipes.MCR["paper"].updated(layers=("2x3p",), size=8, steps=1, loss="hscore")
+    results = job.run(recipe, source, RunOptions(report=False))
+    assert results["data"].startswith("300 training images")
 
 
 @pytest.mark.parametrize("stream", ["", "--stream"])
