@@ -17,6 +17,7 @@ from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
 from fewshot_jax._runtime import storage, terminal
+from fewshot_jax.cli.console import print_tables
 from fewshot_jax.reporting.tables import Table
 
 
@@ -94,8 +95,7 @@ def main() -> None:
                 if flags.publish:
                     storage.write_json(path, results)
     tables = {f"bench-{platform}-{group}": table(group, rows) for group, rows in results.items()}
-    for each in tables.values():
-        each.print()
+    print_tables(tables.values())
     if flags.publish:
         publish(dict(tables))
 

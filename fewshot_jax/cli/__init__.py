@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import functools
 import importlib
 import os
 import re
@@ -26,6 +25,11 @@ COMMANDS = {
     "audit": "find a gallery's mislabelled examples, copies and weak classes",
     "calibrate": "show a gallery more labelled images, to refine its confidence and threshold",
     "export": "write a gallery, a classifier or an encoder as a jax.export file",
+}
+# Each other command has a file of its own name.
+_SHARED_FILES = {
+    **dict.fromkeys(("train-mcr", "train-siamese"), "train"),
+    **dict.fromkeys(("enroll", "list", "remove", "audit", "calibrate"), "galleries"),
 }
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 
@@ -54,11 +58,10 @@ def _command(arguments: Sequence[str]) -> str:
 
 
 def _runner(command: str) -> Callable[[list[str]], int | None]:
-    """The `run` of the command's file, which imports JAX only once its flags have parsed."""
-    if command.startswith("train-"):
-        return functools.partial(importlib.import_module(f"{__name__}.train").run, command)
-    folder = "" if command in ("demo", "eval-oneshot", "compare") else ".commands"
-    return importlib.import_module(f"{__name__}{folder}.{command.replace('-', '_')}").run
+    """The command's `run_NAME`, which imports what it needs only once its flags have parsed."""
+    name = command.replace("-", "_")
+    module = importlib.import_module(f"{__name__}.{_SHARED_FILES.get(command, name)}")
+    return getattr(module, f"run_{name}")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from fewshot_jax._runtime import terminal
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse, print_tables
 from fewshot_jax.errors import FewshotError
 
 _TITLE = "Comparison of runs"
@@ -23,7 +23,7 @@ class Compare:
     """The page to write, with the curves. It replaces only an earlier comparison."""
 
 
-def run(arguments: list[str]) -> None:
+def run_compare(arguments: list[str]) -> None:
     given = parse(Compare, "compare", arguments)
     if not given.runs:
         raise FewshotError("Name at least one run's folder.")
@@ -34,7 +34,6 @@ def run(arguments: list[str]) -> None:
     tables = [
         each(groups) for each in (comparison.members, comparison.differences, comparison.results)
     ]
-    for table in tables:
-        table.print()
+    print_tables(tables)
     page.write_page(given.sheet, _TITLE, [], [*tables, *comparison.curves(groups)])
     terminal.note(f"The curves are in {given.sheet}")

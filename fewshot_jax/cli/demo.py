@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fewshot_jax._runtime import terminal
 from fewshot_jax.cli import eval_oneshot, train
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ def _leave_images(top: Path) -> None:
             image.save(folder / name)
 
 
-def run(arguments: list[str]) -> None:
+def run_demo(arguments: list[str]) -> None:
     out = parse(Demo, "demo", arguments).out
 
     def flags(command: str) -> list[str]:
         return ["--dataset", "digits", *(["--out", str(out / command)] if out else [])]
 
-    train.run("train-mcr", flags("train-mcr"))
-    eval_oneshot.run(flags("eval-oneshot"))
+    train.run_train_mcr(flags("train-mcr"))
+    eval_oneshot.run_eval_oneshot(flags("eval-oneshot"))
     _leave_images(top := out or Path())
     terminal.note(
         f"Next: fewshot enroll {top / 'examples'} --out signs.gallery; then "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewshot_jax._runtime import terminal
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse, print_tables
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.reporting import tables
 from fewshot_jax.training.settings import RunOptions
@@ -25,7 +25,7 @@ class EvalOneshot:
     """Write report.html."""
 
 
-def run(arguments: list[str]) -> None:
+def run_eval_oneshot(arguments: list[str]) -> None:
     given = parse(EvalOneshot, "eval-oneshot", arguments)
     from fewshot_jax.data.sources import open_source
     from fewshot_jax.embedding.model_file import load_encoder
@@ -37,6 +37,5 @@ def run(arguments: list[str]) -> None:
     photographs = source.kind == "photo"
     model = named or load_encoder(DEFAULT if photographs else None)
     results = evaluate_oneshot(model, source, given.sampling, options)
-    for table in tables.oneshot_tables(results):
-        table.print()
+    print_tables(tables.oneshot_tables(results))
     terminal.note(f"Results are in {results['folder']}")

@@ -1,6 +1,7 @@
-"""What the commands on a gallery share."""
+"""The commands that make, change and show a gallery: enroll, list, remove, audit and calibrate."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import Positional, arg
 
 from fewshot_jax._runtime import terminal
+from fewshot_jax.cli.console import parse, print_tables
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.reporting.tables import Table
 
 if TYPE_CHECKING:
     from fewshot_jax.embedding.model import Model
@@ -21,19 +24,21 @@ class OnGallery:
     """The gallery file."""
 
 
-def describe(path: object, gallery: Any) -> str:
+def _describe(path: object, gallery: Any) -> str:
     counts = f"{len(gallery.classes):,} classes, {len(gallery.labels):,} examples"
     return f"{path}: {counts}; made with {gallery.model_name}"
 
 
-def update(given: OnGallery, change: Callable[[Any], object]) -> None:
+@contextlib.contextmanager
+def _updating(path: Path) -> Iterator["Gallery"]:
+    """An existing gallery, which is saved and described afterwards."""
     from fewshot_jax.gallery.gallery import Gallery
 
-    if not given.gallery.exists():
-        raise FewshotError(f"There is no gallery file at {given.gallery}.")
-    with Gallery.updating(given.gallery) as gallery:
-        change(gallery)
-    terminal.note(describe(given.gallery, gallery))
+    if not path.exists():
+        raise FewshotError(f"There is no gallery file at {path}.")
+    with Gallery.updating(path) as gallery:
+        yield gallery
+    terminal.note(_describe(path, gallery))
 
 
 def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Model":
@@ -53,3 +58,106 @@ def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Galle
     if encoder:
         raise FewshotError(f"--model is for galleries; {path} is a classifier.")
     return for_galleries(model, precision)
+
+
+@dataclass(frozen=True)
+class Enroll:
+    """Start a gallery, or add classes and examples to one."""
+
+    folder: Annotated[Positional[Path], arg(metavar="FOLDER")]
+    """A subfolder a class, or loose files named for their class."""
+    out: Annotated[Path, arg(metavar="GALLERY")]
+    """The gallery file."""
+    model: Path | None = None
+    """A model file, a run's folder, a hub id or `shipped`; by default chosen from the images."""
+
+
+def run_enroll(arguments: list[str]) -> None:
+    given = parse(Enroll, "enroll", arguments)
+    from fewshot_jax.gallery.gallery import Gallery
+
+    with Gallery.updating(given.out, given.model) as gallery:
+        gallery.add_folder(given.folder)
+    terminal.note(_describe(given.out, gallery))
+
+
+@dataclass(frozen=True)
+class List(OnGallery):
+    """Show a gallery's classes."""
+
+    examples: bool = False
+    """Show each example's name instead."""
+
+
+def run_list(arguments: list[str]) -> None:
+    given = parse(List, "list", arguments)
+    from fewshot_jax.gallery.gallery import Gallery
+
+    gallery = Gallery.load(given.gallery)
+    header, rows = ["class", "examples"], [list(map(str, row)) for row in gallery.classes.items()]
+    if given.examples:
+        header, rows = ["example"], [[name] for name in sorted(gallery.names)]
+    print_tables([Table(_describe(given.gallery, gallery), header, rows)])
+
+
+@dataclass(frozen=True)
+class Remove(OnGallery):
+    """Remove classes or single examples from a gallery."""
+
+    names: Annotated[Positional[list[str]], arg(metavar="NAME...")]
+    """Of classes or examples, as `fewshot list` and `fewshot audit` show them."""
+
+
+def run_remove(arguments: list[str]) -> None:
+    given = parse(Remove, "remove", arguments)
+    if not given.names:
+        raise FewshotError("Name at least one class or example to remove.")
+    with _updating(given.gallery) as gallery:
+        gallery.remove(*given.names)
+
+
+@dataclass(frozen=True)
+class Audit(OnGallery):
+    """Test each example against the others, and list what looks wrong."""
+
+    sheet: Path | None = None
+    """Also write an .html page, with the pictures."""
+    rows: int = 20
+    """The most rows in each printed table."""
+
+
+def run_audit(arguments: list[str]) -> None:
+    given = parse(Audit, "audit", arguments)
+    from fewshot_jax.gallery.gallery import Gallery
+    from fewshot_jax.reporting import audit as report
+    from fewshot_jax.reporting import page
+
+    if given.sheet:
+        page.require_free(given.sheet, report.TITLE)
+    gallery = Gallery.load(given.gallery)
+    found = gallery.audit()
+    print(report.summary(found), end="\n\n", flush=True)
+    print_tables(report.tables(found, max(given.rows, 0)))
+    if given.sheet:
+        report.write(given.sheet, given.gallery.name, found, gallery.names)
+
+
+@dataclass(frozen=True)
+class Calibrate(OnGallery):
+    """Show a gallery more labelled images, to refine its confidence and `known` threshold."""
+
+    folder: Annotated[Positional[Path | None], arg(metavar="FOLDER")] = None
+    """A subfolder a class: at least five, of two or more images. They need not be enrolled."""
+    reset: bool = False
+    """Forget all earlier calibration first."""
+
+
+def run_calibrate(arguments: list[str]) -> None:
+    given = parse(Calibrate, "calibrate", arguments)
+    if not given.folder and not given.reset:
+        raise FewshotError("Name a folder to calibrate on, or pass --reset.")
+    with _updating(given.gallery) as gallery:
+        if given.reset:
+            gallery.calibrate(None)
+        if given.folder:
+            gallery.calibrate(given.folder)

@@ -4,6 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, TypedDict, Union
 
@@ -13,7 +14,7 @@ from fewshot_jax import recipes
 from fewshot_jax._runtime import terminal
 from fewshot_jax._runtime.settings import Settings, flag
 from fewshot_jax.cli import process
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse, print_tables
 from fewshot_jax.cli.process import Cluster
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.recipes.settings import BackboneRecipe, Recipe
@@ -112,7 +113,7 @@ def _show_help(command: str, name: str, every_flag: bool) -> NoReturn:
     parser.exit()
 
 
-def run(command: str, arguments: list[str]) -> None:
+def _train(command: str, arguments: list[str]) -> None:
     given, (dataset, _, tables_of) = _given_flags(command, arguments), _COMMANDS[command]
     asked = given.pop("recipe", None)
     if "help" in given or "help_all" in given:
@@ -140,10 +141,13 @@ def run(command: str, arguments: list[str]) -> None:
         finished = [job.run(recipe, source, flags.run)]
     folders = []
     for results in filter(None, finished):  # Only the first host has results.
-        for table in tables_of(results):
-            table.print()
+        print_tables(tables_of(results))
         terminal.note(f"Results are in {results['folder']}")
         folders.append(Path(results["folder"]))
     if flags.seeds and folders:
-        comparison.results(comparison.grouped(folders)).print()
+        print_tables([comparison.results(comparison.grouped(folders))])
         terminal.note(f"`fewshot compare {folders[0].parent}` also draws their curves.")
+
+
+run_train_mcr = partial(_train, "train-mcr")
+run_train_siamese = partial(_train, "train-siamese")

@@ -15,7 +15,8 @@ class Table(NamedTuple):
     rows: list[list[str]]
     note: str = ""
 
-    def print(self) -> None:
+    def for_terminal(self) -> Any:
+        """A Rich renderable."""
         from rich import box, console, table, text
 
         def plain(cell: str) -> text.Text:
@@ -26,11 +27,8 @@ class Table(NamedTuple):
             grid.add_column(plain(name), overflow="fold")
         for row in self.rows:
             grid.add_row(*map(plain, row))
-        out = console.Console()
-        out.width = out.width if out.is_terminal else 10_000  # Lines in a pipe stay whole.
-        out.print(text.Text(printable(self.title), "bold"), grid, plain(self.note), sep="")
-        if self.note:
-            out.print()
+        note = [plain(self.note)] if self.note else []
+        return console.Group(text.Text(printable(self.title), "bold"), grid, *note, plain(""))
 
     def markdown(self) -> str:
         lines = [self.header, ["---"] * len(self.header), *self.rows]

@@ -10,7 +10,7 @@ from tyro.conf import Positional, arg
 from fewshot_jax._runtime import terminal
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.cli import galleries
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse
 from fewshot_jax.errors import FewshotError
 
 _CHUNK = 512
@@ -101,7 +101,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     return failures
 
 
-def run(arguments: list[str]) -> int:
+def run_predict(arguments: list[str]) -> int:
     given = parse(Predict, "predict", arguments)
     if not given.images:
         raise FewshotError("Name at least one image or folder after the gallery or model.")

@@ -9,7 +9,7 @@ from tyro.conf import Positional, arg
 from fewshot_jax._runtime import terminal
 from fewshot_jax._runtime.settings import Settings, bounded
 from fewshot_jax.cli import galleries
-from fewshot_jax.cli.parsing import parse
+from fewshot_jax.cli.console import parse
 from fewshot_jax.errors import FewshotError
 
 
@@ -27,7 +27,7 @@ class Export(Settings):
     """Or a model or run, whose embeddings the file gives; by default the shipped encoder."""
 
 
-def run(arguments: list[str]) -> None:
+def run_export(arguments: list[str]) -> None:
     given = parse(Export, "export", arguments)
     if given.out.exists():
         raise FewshotError(f"{given.out} exists already. Choose another --out.")
