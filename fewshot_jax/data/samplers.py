@@ -21,6 +21,7 @@ class Batch(NamedTuple):
 
 
 Sampler = Callable[[int], Batch]
+_FLAGS = "--batch-size", "--examples"
 
 
 def _seeds(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -103,27 +104,34 @@ def views(count: int, batch_size: int, examples: int, seed: int) -> Sampler:
     return sample
 
 
-def _classes_a_batch(batch_size: int, examples: int) -> int:
+def _classes_a_batch(batch_size: int, examples: int, names: tuple[str, str] = _FLAGS) -> int:
     if batch_size % examples or batch_size < 2 * examples:
         raise FewshotError(
-            f"--batch-size {batch_size} must be a multiple of --examples {examples}, "
+            f"{names[0]} {batch_size} must be a multiple of {names[1]} {examples}, "
             "and hold at least two classes."
         )
     return batch_size // examples
 
 
 def classes(
-    data: Dataset, batch_size: int, examples: int, orientations: int, alphabets: int, seed: int
+    data: Dataset,
+    batch_size: int,
+    examples: int,
+    orientations: int,
+    alphabets: int,
+    seed: int,
+    names: tuple[str, str] = _FLAGS,
 ) -> Sampler:
     """`examples` images of each of several classes, in `examples` blocks of the same class order.
 
     Where there are too few classes to fill the batch, they repeat, under the same label.
+    `names` are what the user calls `batch_size` and `examples`.
     """
-    count, shortest = _classes_a_batch(batch_size, examples), data.counts.argmin()
+    count, shortest = _classes_a_batch(batch_size, examples, names), data.counts.argmin()
     if (short := examples - data.counts[shortest]) > 0:
         raise FewshotError(
             f"Class {data.class_names[shortest]} has {data.counts[shortest]} images, "
-            f"{short} short of --examples {examples}."
+            f"{short} short of {names[1]} {examples}."
         )
     groups = list(data.alphabet_classes.values()) if alphabets else []
     groups = groups or [np.arange(len(data.class_names))]

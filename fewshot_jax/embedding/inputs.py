@@ -46,7 +46,7 @@ class ArrayInputs:
 
     def checked(self, given: Any) -> Any:
         """Rows of the same ranks. Their lengths may differ, as those of sequences do."""
-        given = rows.numeric("inputs", given)
+        given = rows.numeric("inputs", given, arrays=len(jax.tree.leaves(self.empty())))
         now, before = ([x[:1].shape[1:] for x in jax.tree.leaves(t)] for t in (given, self.empty()))
         if list(map(len, now)) != list(map(len, before)):
             raise FewshotError(f"Rows have shapes {now}, and had {before} in training.")

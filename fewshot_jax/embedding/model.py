@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.arrays import namespace, unit_rows
@@ -88,9 +87,9 @@ class Model:
 
     def stored_arrays(self) -> storage.Arrays:
         """The weights by name, without those of a pretrained backbone."""
-        tree = traverse_util.flatten_dict({**self.variables, "head": self.head_arrays}, sep="/")
+        tree = networks.flattened({**self.variables, "head": self.head_arrays})
         own = ("head/", "params/tuned") if self.backbone else ""
-        return {name: np.asarray(array) for name, array in tree.items() if name.startswith(own)}
+        return {name: array for name, array in tree.items() if name.startswith(own)}
 
     @cached_property
     def fingerprint(self) -> str:

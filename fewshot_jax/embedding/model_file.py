@@ -142,7 +142,7 @@ def from_parts(
     """The inverse of `to_parts`. `backbone` says where else the pretrained weights may be found."""
     for upgrade in (_from_format_1, _from_format_2)[version - 1 :]:
         header = upgrade(header)
-    fields, tree = dict(header), traverse_util.unflatten_dict(arrays, sep="/")
+    fields, tree = dict(header), networks.unflattened(arrays)
     signature = tree.pop("signature", None)
     fields["head_arrays"] = tree.pop("head", {})
     fields["network"] = networks.build(header["network"], module)

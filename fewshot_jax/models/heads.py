@@ -46,7 +46,7 @@ class PairedHScore(nn.Module):
 
 
 class LogLoss(nn.Module):
-    """Cross-entropy under a learned softmax layer."""
+    """Cross-entropy under a learned softmax layer. A label outside the classes gives NaN."""
 
     classes: int
 
@@ -55,6 +55,7 @@ class LogLoss(nn.Module):
         table = self.param("table", _GLOROT, (self.classes, f.shape[1]), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.classes,), jnp.float32)
         each = optax.losses.softmax_cross_entropy_with_integer_labels(f @ table.T + bias, labels)
+        each = jnp.where((labels >= 0) & (labels < self.classes), each, jnp.nan)
         return jnp.average(each, weights=training_rows.weights if training_rows else None)
 
 

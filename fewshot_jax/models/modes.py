@@ -1,23 +1,25 @@
-"""Running any Linen module in training or in inference, whatever it calls the switch."""
+"""Running any Flax module in training or in inference, whatever it calls the switch."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from fewshot_jax._runtime import backend
-from fewshot_jax.models import convolution
+from fewshot_jax.models.convolution import with_fast_layers
 
-SHARED_RNG = "shared_by_devices"
+ROW_DROPOUT = "row_dropout"  # the random stream that each row's seed is folded into
 
 
 class TrainingRows(NamedTuple):
-    """What the step knows of its rows. A callable that takes `training_rows` is given this."""
+    """What the step knows of its rows. A callable that takes `training_rows` is given this.
+
+    A module that takes it is given only one device's rows, and sums over `axis_name` itself.
+    """
 
     seeds: Array  # one a row, so that a row's randomness does not depend on its device
     weights: Array  # 0 for padding
@@ -27,7 +29,10 @@ class TrainingRows(NamedTuple):
 
 
 def is_ours(module: Any) -> bool:
-    return type(module).__module__.startswith("fewshot_jax.models")
+    """Whether the module, and each module that it holds, is one of this library's."""
+    return type(module).__module__.startswith("fewshot_jax.") and all(
+        is_ours(field) for field in vars(module).values() if isinstance(field, nn.Module)
+    )
 
 
 def offered(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
@@ -36,72 +41,99 @@ def offered(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in parameters}
 
 
-def switches(module: nn.Module, train: bool, **more: Any) -> dict[str, Any]:
+def _switches(function: Callable[..., Any], train: bool) -> dict[str, bool]:
     names = dict.fromkeys(("train", "training", "is_training"), train)
-    return offered(module.__call__, **names, deterministic=not train, **more)  # type: ignore[operator]
+    return offered(function, **names, deterministic=not train)
 
 
 @contextlib.contextmanager
-def _with(module: nn.Module, **attributes: Any) -> Iterator[None]:
-    earlier = {name: getattr(module, name) for name in attributes}
-    vars(module).update(attributes)
+def _overridden(layer: nn.Module, **attributes: Any) -> Iterator[None]:
+    earlier = {name: getattr(layer, name) for name in attributes}
+    vars(layer).update(attributes)
     try:
         yield
     finally:
-        vars(module).update(earlier)
+        vars(layer).update(earlier)
 
 
-def _own_rows(layer: Callable[[Array], Array], x: Array, rows: TrainingRows, size: int) -> Array:
-    """`layer` on the `size` real rows of all devices, then this device's part of that."""
-    everything = jax.lax.all_gather(x, rows.axis_name, tiled=True)
-    y = layer(everything[: size * len(x) // len(rows.seeds)])
-    y = jnp.pad(y, [(0, len(everything) - len(y))] + [(0, 0)] * (y.ndim - 1))
-    return jax.lax.dynamic_slice_in_dim(y, jax.lax.axis_index(rows.axis_name) * len(x), len(x))
+class _Mode(NamedTuple):
+    """A Flax interceptor that makes stock layers follow `train`, unless they are frozen."""
 
+    train: bool
+    rows: TrainingRows | None
 
-def stock_layers(train: bool, rows: TrainingRows | None = None, size: int = 0) -> Any:
-    """A context in which `nn.BatchNorm` and `nn.Dropout` follow `train` unless frozen.
-
-    With this device's `rows` of a batch of `size`, they act as on the whole batch on one device.
-    On a CPU, `nn.Conv` convolves as `FastConv` does, unless it was told how to.
-    """
-
-    def intercept(call: Any, arguments: Any, options: Any, context: Any) -> Any:
+    def __call__(self, call: Any, arguments: Any, options: Any, context: Any) -> Any:
         layer = context.module
-        if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None and backend.is_cpu():
-            with _with(layer, conv_general_dilated=convolution.in_place_of_xla):
-                return call(*arguments, **options)
-        if context.method_name != "__call__" or not isinstance(layer, nn.BatchNorm | nn.Dropout):
-            return call(*arguments, **options)
-        norm = isinstance(layer, nn.BatchNorm)
-        switch = "use_running_average" if norm else "deterministic"
-        names = ("x", switch) if norm else ("inputs", switch, "rng")
-        options = dict(zip(names, arguments, strict=False)) | options
-        x, frozen = options.pop(names[0]), options.pop(switch, None) or getattr(layer, switch)
-        with _with(layer, **{switch: bool(frozen) or not train}):
-            if getattr(layer, switch) or rows is None:
-                return call(x, **options)
-            by_row = len(x) % len(rows.seeds) == 0
-            if norm:
-                padded = size % jax.lax.axis_size(rows.axis_name) and options.get("mask") is None
-                with _with(layer, axis_name=None if padded and by_row else rows.axis_name):
-                    if padded and by_row:
-                        return _own_rows(lambda x: call(x, **options), x, rows, size)
-                    return call(x, **options)
-            if not by_row or options.get("rng") is not None or not layer.has_rng(SHARED_RNG):
-                return call(x, **options)
-            key = layer.make_rng(SHARED_RNG)
-            if 0 in [axis % x.ndim for axis in layer.broadcast_dims]:
-                return call(x, rng=key)
-            each = jax.vmap(lambda x, seed: call(x, rng=jax.random.fold_in(key, seed)))
-            return each(x.reshape(len(rows.seeds), -1, *x.shape[1:]), rows.seeds).reshape(x.shape)
+        if context.method_name == "__call__":
+            if isinstance(layer, nn.BatchNorm):
+                return self._batch_norm(layer, call, *arguments, **options)
+            if isinstance(layer, nn.Dropout):
+                return self._dropout(layer, call, *arguments, **options)
+            if "nnx_class" in vars(layer):  # Flax's bridge, which is slow to import by name.
+                options = options | {"nnx_method": partial(self._nnx, options.get("nnx_method"))}
+        return call(*arguments, **options)
 
-    return nn.intercept_methods(intercept)
+    def _batch_norm(
+        self, layer: Any, call: Any, x: Array, use_running_average: Any = None, **options: Any
+    ) -> Array:
+        frozen = bool(use_running_average or layer.use_running_average) or not self.train
+        axis_name = layer.axis_name
+        try:
+            jax.lax.axis_size(axis_name)
+        except NameError:  # No axis, or that of its author's own `pmap`: both mean the whole batch.
+            axis_name = self.rows.axis_name if self.rows else None
+        with _overridden(layer, use_running_average=frozen, axis_name=axis_name):
+            return call(x, **options)
+
+    def _dropout(
+        self, layer: Any, call: Any, inputs: Array, deterministic: Any = None, rng: Any = None
+    ) -> Array:
+        frozen = bool(deterministic or layer.deterministic) or not self.train
+        with _overridden(layer, deterministic=frozen):
+            if frozen or rng is not None or self.rows is None or not layer.has_rng(ROW_DROPOUT):
+                return call(inputs, rng=rng)
+            # Like its augmentation, a row's mask follows from its seed, where rows can be told.
+            key, seeds = layer.make_rng(ROW_DROPOUT), self.rows.seeds
+            shared = 0 in [axis % inputs.ndim for axis in layer.broadcast_dims]
+            if shared or len(inputs) % len(seeds):
+                return call(inputs, rng=key)
+            each = jax.vmap(lambda x, seed: call(x, rng=jax.random.fold_in(key, seed)))
+            by_row = inputs.reshape(len(seeds), -1, *inputs.shape[1:])
+            return each(by_row, seeds).reshape(inputs.shape)
+
+    def _nnx(self, method: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        (model.train if self.train else model.eval)()
+        call = partial(method, model) if callable(method) else getattr(model, method or "__call__")
+        given = inspect.signature(call).bind_partial(*arguments, **options).arguments
+        switches = {
+            name: on for name, on in _switches(call, self.train).items() if name not in given
+        }
+        return call(*arguments, **options, **switches)
+
+
+def in_mode(
+    module: Any, run: Callable[..., Any], *inputs: Any, train: bool, rows: Any = None
+) -> Any:
+    """`run(*inputs)`, which is the module's `apply` or `init`, in training or in inference."""
+    switches = _switches(module.__call__, train)
+    options = switches | (offered(module.__call__, training_rows=rows) if rows else {})
+
+    def call() -> Any:
+        try:
+            return run(*inputs, **options)
+        except (TypeError, ValueError):
+            if not switches:
+                raise
+            # `nn.remat` and `nn.jit` may know a static switch only by its position.
+            bound = inspect.signature(module.__call__).bind(*inputs, **options)
+            bound.apply_defaults()
+            return run(*bound.args, **bound.kwargs)
+
+    with nn.intercept_methods(_Mode(train, rows)):
+        return call() if is_ours(module) else with_fast_layers(call)
 
 
 def infer(module: nn.Module, variables: Any, inputs: Any) -> Any:
     """Each row on its own, with no noise."""
-    with stock_layers(train=False):
-        return module.apply(
-            variables, inputs, **switches(module, train=False), rngs=jax.random.key(0)
-        )
+    apply = partial(module.apply, variables, rngs=jax.random.key(0))
+    return in_mode(module, apply, inputs, train=False)

@@ -1,4 +1,4 @@
-"""How a saved model names its network.
+"""How a saved model names its network and its variables.
 
 A kind of network is a file in this package with a module called `Network`, whose fields are plain
 values or settings. A file on disk only ever picks one of those; any other must be supplied.
@@ -7,10 +7,13 @@ values or settings. A file on disk only ever picks one of those; any other must 
 import dataclasses
 import importlib
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
+from flax import traverse_util
 
 from fewshot_jax.errors import FewshotError
 
@@ -52,3 +55,19 @@ def build(description: dict[str, Any], supplied: nn.Module | None = None) -> nn.
         raise FewshotError(f"This release has no network named {name!r}. Upgrade fewshot-jax.")
     types = {each.name: each.type for each in dataclasses.fields(kind)}
     return kind(**{k: _restored(v, types[k]) for k, v in description["config"].items()})
+
+
+def flattened(variables: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Each array under its path, as "params/layers/[0]/kernel". NNX has whole numbers for keys."""
+    return {
+        "/".join(f"[{key}]" if isinstance(key, int) else key for key in path): np.asarray(array)
+        for path, array in traverse_util.flatten_dict(variables).items()
+    }
+
+
+def unflattened(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    def key(text: str) -> str | int:
+        return int(text[1:-1]) if re.fullmatch(r"\[\d+\]", text) else text
+
+    paths = {tuple(map(key, name.split("/"))): array for name, array in arrays.items()}
+    return traverse_util.unflatten_dict(paths)

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -15,14 +14,14 @@ import numpy as np
 import optax
 
 from fewshot_jax import optim
-from fewshot_jax._runtime import storage
 from fewshot_jax.data import rows, samplers
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.embedding.inputs import ArrayInputs
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
-from fewshot_jax.training import devices, loop
+from fewshot_jax.models.heads import LabelHScore, LogLoss
+from fewshot_jax.training import devices, identity, loop
 from fewshot_jax.training.runs import Run, Stage, open_run
 from fewshot_jax.training.settings import MAX_STEPS, RunOptions
 from fewshot_jax.training.step import Weights
@@ -49,37 +48,19 @@ def _by_class(labels: Any, size: int, examples: int, seed: int) -> samplers.Samp
     if not isinstance(labels, np.ndarray) or labels.ndim != 1:
         raise FewshotError("`examples_per_class` needs `labels` of shape (rows,).")
     examples = _whole_number("examples_per_class", examples, 1, size)
-    return samplers.classes(Dataset.named(labels, labels), size, examples, 1, 0, seed)
+    data, names = Dataset.named(labels, labels), ("`batch_size`", "`examples_per_class`")
+    return samplers.classes(data, size, examples, 1, 0, seed, names)
 
 
-@contextlib.contextmanager
-def _in_pythons_words() -> Iterator[None]:
-    """The samplers' and the folder's messages name the command line's flags."""
-
-    def argument(flag: re.Match[str]) -> str:
-        return f"`{'examples_per_class' if flag[1] == 'examples' else flag[1].replace('-', '_')}`"
-
-    try:
-        yield
-    except FewshotError as error:
-        error.args = (re.sub(r"(?<![\w/-])--([a-z-]+)", argument, str(error)),)
-        raise
-
-
-def _identity(task: Task, examples_per_class: int | None) -> dict[str, Any]:
-    """What a later call must repeat to resume."""
-    data = jax.tree.leaves((task.inputs, task.labels))
-    # Enough of a huge or lazy array to notice another, without reading it all.
-    some = {
-        str(i): x[:: max(getattr(x, "nbytes", len(x) << 22) >> 30, 1)] for i, x in enumerate(data)
-    }
-    return {
-        "command": "train",
-        "data": storage.digest("", some)[:12],
-        **{name: getattr(task, name) for name in ("steps", "batch_size", "seed")},
-        "examples_per_class": examples_per_class,
-        "first_steps": loop.first_steps(task),
-    }
+def _require_classes(labels: Any, loss: LabelHScore | LogLoss) -> None:
+    need = f"`labels` must be text or whole numbers from 0 to {loss.classes - 1}"
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1 or labels.dtype.kind not in "iu":
+        raise FewshotError(f"{need}, one a row, for {type(loss).__name__}.")
+    if len(outside := labels[(labels < 0) | (labels >= loss.classes)]):
+        raise FewshotError(
+            f"{need} for {type(loss).__name__}({loss.classes}), but a class has the number "
+            f"{outside[0]}. Leave such rows out, or give the loss more classes."
+        )
 
 
 def train(
@@ -108,14 +89,14 @@ def train(
         module: called with a batch of `inputs`, and with `train` if it takes that.
         loss: `loss(features, labels)` of the whole batch: a scalar, or a dict of scalars with the
             key "loss". The parameters of a Flax module are learned too.
-        inputs, labels: arrays or pytrees of arrays, with a row an example. Labels that are text
-            are numbered in sorted order.
+        inputs, labels: arrays, lists of rows, or pytrees of those, with a row an example. Labels
+            that are text are numbered in sorted order.
         steps, batch_size: the batch is the total over all devices, and at most all the rows.
         optimizer: by default AdamW, warming up to 0.003 and decaying to zero.
         examples_per_class: draw each batch class by class, this many rows of each.
         augment: `augment(key, inputs)`, in JAX. Each call gets a batch of one row and its own key.
         validate: `validate(trained)`: a score, or a dict of them, for the history.
-        out: a folder for checkpoints and the log. The same call resumes from it.
+        out: a folder for checkpoints and the log. The same call resumes; another is refused.
         validate_every: steps between validations; by default a tenth of them.
         keep_best: return the weights whose first validation score was highest.
         sampler: `sampler(step)` gives a batch's row numbers, in place of shuffled epochs.
@@ -137,36 +118,38 @@ def train(
     if not (count := rows.count(inputs)):
         raise FewshotError("`inputs` has no rows.")
     labels = labels if labels is None else rows.checked("labels", labels, count)
-    steps, seed = (
-        _whole_number("steps", steps, 1, MAX_STEPS),
-        _whole_number("seed", seed, 0, 2**31 - 1),
-    )
+    steps = _whole_number("steps", steps, 1, MAX_STEPS)
+    seed = _whole_number("seed", seed, 0, 2**31 - 1)
     size = _whole_number("batch_size", batch_size, 1, 2**24)
+    if sampler:
+        sample = samplers.described(sampler, count, size, seed)
+    elif examples_per_class is not None:
+        sample = _by_class(labels, size, examples_per_class, seed)
+    else:
+        size = min(size, count)
+        sample = samplers.full_batches(count, size, seed)
+    labels = jax.tree.map(_usable, labels)
+    if isinstance(loss, LabelHScore | LogLoss):
+        _require_classes(labels, loss)
+    optimizer = optimizer or optax.adamw(optim.warmup_and_decay(_DEFAULT_RATE, steps))
+    task = Task(module, loss, inputs, labels, steps, size, optimizer, sample, augment, seed)
+    every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0
+
+    spaced = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(int)
+    described = ArrayInputs.of(rows.take(inputs, spaced))
+    infer = jax.jit(partial(modes.infer, module))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_in_pythons_words())
-        if sampler:
-            sample = samplers.described(sampler, count, size, seed)
-        elif examples_per_class is not None:
-            sample = _by_class(labels, size, examples_per_class, seed)
-        else:
-            sample = samplers.full_batches(count, size := min(size, count), seed)
-        optimizer = optimizer or optax.adamw(optim.warmup_and_decay(_DEFAULT_RATE, steps))
-        labels = jax.tree.map(_usable, labels)
-        task = Task(module, loss, inputs, labels, steps, size, optimizer, sample, augment, seed)
-
-        stage = Stage(Run(None, {}, RunOptions()), "train")
+        run = Run(None, {}, RunOptions())
         if out is not None:
-            config, options = _identity(task, examples_per_class), RunOptions(Path(out), True)
-            run = (
-                stack.enter_context(open_run(config, options))
-                if devices.is_primary()
-                else stage.run
-            )
-            stage = Stage(run, "train", keeps_last_step=True)
-        spaced = np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(int)
-        described = ArrayInputs.of(rows.take(inputs, spaced))
-        infer = jax.jit(partial(modes.infer, module))
+            settings = {"examples_per_class": examples_per_class, "keep_best": bool(keep_best)}
+            if keep_best:  # Only then does validation change the result.
+                settings["validate_every"] = every
+            config = identity.describe(task, variables, bool(sampler), **settings)
+            if devices.is_primary():
+                options = RunOptions(Path(out), resume=True)
+                run = stack.enter_context(open_run(config, options, identity.differences))
+        stage = Stage(run, "train", keeps_last_step=out is not None)
 
         def trained(weights: Weights) -> Model:
             return Model(
@@ -184,6 +167,5 @@ def train(
             named = found if isinstance(found, dict) else {"validation": found}
             return {name: float(score) for name, score in named.items()}
 
-        every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0
         validation = loop.Validation(scores, every, keep_best)
         return trained(loop.fit(task, stage, validation, variables, progress)[0])

@@ -1,4 +1,4 @@
-"""Everything that knows about devices and hosts: `pmap`, shards, and agreement between hosts."""
+"""Everything that knows about devices and hosts: splitting batches, and agreement between hosts."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fewshot_jax._runtime import backend
 
@@ -59,6 +60,37 @@ def parallel(function: Callable[..., Any]) -> Callable[..., Any]:
     The state's buffers are reused for the result, which must be the same on every device.
     """
     return jax.pmap(function, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
+
+
+def mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def split_rows(tree: Tree) -> Tree:
+    """Inside a `partitioned` function: keep each row on one device."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec(AXIS)))
+
+
+def everywhere(tree: Tree) -> Tree:
+    """Inside a `partitioned` function: keep a whole copy on every device."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec()))
+
+
+def partitioned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `parallel`, but `function` is given all devices' shards, and the compiler splits its work.
+
+    Its result is therefore that of one device, whatever it computes.
+    """
+    devices, specs = mesh(), (PartitionSpec(), PartitionSpec(), PartitionSpec(AXIS))
+    placed = tuple(NamedSharding(devices, spec) for spec in specs)
+    compiled = jax.jit(function, in_shardings=placed, out_shardings=placed[0], donate_argnums=0)
+
+    def over_hosts(*arguments: Any) -> Any:
+        joined = multihost_utils.host_local_array_to_global_array(arguments, devices, specs)
+        results = compiled(*joined)
+        return multihost_utils.global_array_to_host_local_array(results, devices, specs[0])
+
+    return compiled if jax.process_count() == 1 else over_hosts
 
 
 def any_host(*flags: bool) -> list[bool]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import numpy as np
-import optax
 
 from fewshot_jax._runtime import backend, terminal
 from fewshot_jax._runtime.checks import explained
@@ -19,7 +18,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.training import checkpoints, devices
 from fewshot_jax.training.runs import Stage
 from fewshot_jax.training.step import State, Weights
-from fewshot_jax.training.task import Task, feed
+from fewshot_jax.training.task import Task, feed, require_independent_rows
 
 
 class Interrupted(KeyboardInterrupt):
@@ -73,15 +72,21 @@ class Progress(NamedTuple):
 
 
 class _Spans(Sequence[range]):
-    """The steps from `start` to `end`, cut at every multiple of `length` and of each period."""
+    """The steps of each dispatch from `start` to `end`. One ends at each multiple of a period."""
 
-    def __init__(self, start: int, end: int, length: int, periods: list[int]) -> None:
-        multiples = (np.arange(start + p - start % p, end, p) for p in [length, *periods] if p)
+    def __init__(self, start: int, end: int, longest: int, periods: list[int]) -> None:
+        # A CPU's one program takes any number of steps. An accelerator has one for `length` steps
+        # and one for a single step, so `length` must divide the shortest period almost evenly.
+        shortest = end if backend.is_cpu() else min([end, *periods])
+        self.length = longest if backend.is_cpu() else shortest // -(-shortest // longest)
+        regular = np.arange(0, end, shortest)[:, None] + np.arange(0, shortest, self.length)
+        multiples = [np.arange(0, end, period) for period in periods]
         # An array, because a list of ranges would take gigabytes in the longest runs.
-        self._cuts = np.unique(np.concatenate([[start, max(start, end)], *multiples]))
-        if not backend.is_cpu():  # Its programs take `length` steps, or one.
+        cuts = np.concatenate([[start, end], regular.ravel(), *multiples])
+        self._cuts = np.unique(cuts.clip(start, max(start, end)))
+        if not backend.is_cpu():
             sizes = np.diff(self._cuts)
-            single = np.flatnonzero(np.repeat(sizes < length, sizes))
+            single = np.flatnonzero(np.repeat(sizes < self.length, sizes))
             self._cuts = np.union1d(self._cuts, start + single)
 
     def __len__(self) -> int:
@@ -89,18 +94,6 @@ class _Spans(Sequence[range]):
 
     def __getitem__(self, index: Any) -> Any:
         return range(self._cuts[index], self._cuts[index + 1])
-
-
-def first_steps(task: Task) -> list[float]:
-    """Numbers that tell one method from another: the size and a few steps' losses."""
-    state, take_steps = task.compiled()
-    size, found = sum(leaf.size for leaf in jax.tree.leaves(state)), []
-    before, state = state.weights.trained, devices.replicate(state)
-    for inputs in feed(task, [range(1), range(1, 2)], task.steps_a_dispatch):
-        state, loss = take_steps(state, *inputs)
-        found.append(float(loss))
-    moved = optax.tree.norm(optax.tree.sub(jax.device_get(state.weights.trained), before))
-    return [size, *found, float(moved)]
 
 
 def _start(state: State, stage: Stage, keep_best: bool, variables: Any) -> Progress:
@@ -134,14 +127,15 @@ def fit(
 ) -> tuple[Weights, float]:
     """Train from the stage's last checkpoint, if any. Returns the weights and the seconds spent."""
     began = saved_at = time.monotonic()
-    checkpoint_every, length = stage.run.options.checkpoint_every, task.steps_a_dispatch
+    checkpoint_every = stage.run.options.checkpoint_every
     state, take_steps = task.compiled()
     state, start, earlier, best, best_score = _start(state, stage, validation.keep_best, variables)
+    require_independent_rows(task, state.weights.variables)
     stage.run.rewind(stage.name, int(start))
-    log_every = length * min(max(task.steps // (50 * length), 1), 500 // length)
-    spans = _Spans(
-        int(start), task.steps, length, [log_every, validation.every, checkpoint_every or 0]
-    )
+    periods = [period for period in (validation.every, checkpoint_every) if period]
+    spans = _Spans(int(start), task.steps, task.steps_a_dispatch, periods)
+    # About fifty lines in a run, and no more than 500 steps apart.
+    log_every = spans.length * min(max(task.steps // (50 * spans.length), 1), 500 // spans.length)
     state, zero_totals = devices.replicate(state), jax.tree.map(np.zeros_like, state.totals)
     running: Any = None
     detail = ""
@@ -151,17 +145,17 @@ def fit(
 
     bar = terminal.progress(stage.name, task.steps, int(start), shown)
     with stop_requests() as signals, bar as show:
-        for span, inputs in zip(spans, feed(task, spans, length), strict=True):
+        for span, inputs in zip(spans, feed(task, spans, spans.length), strict=True):
             step, previous = int(span.stop), running
             state, running = take_steps(state, *inputs)
             jax.block_until_ready(previous)  # Keeps the host one dispatch ahead, and no more.
 
-            validating = validation.every and _due(step, validation.every, task.steps)
-            if validating or _due(step, log_every, task.steps):
+            validating = validation.every and _due(span, validation.every, task.steps)
+            if validating or _due(span, log_every, task.steps):
                 totals = jax.device_get(state.totals)
-                _require_finite(totals, step)
-                count = totals.pop("steps")
-                values = {name: float(total / count) for name, total in totals.items()}
+                count = totals.pop("steps")  # It is zero if the optimiser skipped every batch.
+                _require_finite(totals if count else jax.device_get(state.weights), step)
+                values = {name: float(total / count) for name, total in totals.items() if count}
                 state = state._replace(totals=devices.replicate(zero_totals))
                 if validating and devices.is_primary():
                     weights = devices.kept(state.weights)
@@ -170,7 +164,7 @@ def fit(
                     if validation.keep_best and score > best_score:
                         best, best_score = weights, score
                 stage.run.log(stage.name, step, values)
-                detail = f"loss {values['loss']:.4f}"
+                detail = f"loss {values['loss']:.4f}" if count else "batches skipped"
             show(step, detail)
 
             late = not checkpoint_every and time.monotonic() - saved_at > _CHECKPOINT_SECONDS
@@ -207,5 +201,6 @@ def fit(
     return final, seconds()
 
 
-def _due(step: int, period: int, last: int) -> bool:
-    return step % period == 0 or step == last
+def _due(span: range, period: int, last: int) -> bool:
+    """Whether these steps reach a multiple of `period`, or the last step."""
+    return span.stop // period > span.start // period or span.stop == last

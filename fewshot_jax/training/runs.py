@@ -4,12 +4,11 @@ import contextlib
 import itertools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import numpy as np
 
 from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.settings import flag
@@ -19,11 +18,10 @@ from fewshot_jax.training.settings import RunOptions
 
 _LOCK = ".lock"
 _RUNS = Path("runs")
+Config = dict[str, Any]
 _NOT_FLAGS = {
     "command": "the command",
     "labels": "the checksum of the training labels",
-    "data": "the checksum of the inputs and labels",
-    "first_steps": "what the module, loss, augmentation and optimiser do in two steps",
     "pixels": "the checksum of the training pixels",
     "pixel_sample": "the checksum of a sample of the training pixels",
 }
@@ -32,7 +30,7 @@ _NOT_FLAGS = {
 class Run:
     """An open run. One without a folder, as on all hosts but the first, writes nothing."""
 
-    def __init__(self, folder: Path | None, config: dict[str, Any], options: RunOptions) -> None:
+    def __init__(self, folder: Path | None, config: Config, options: RunOptions) -> None:
         self.folder, self.config, self.options = folder, config, options
         self._board: Any = None
         self._unsaved: list[dict[str, Any]] = []
@@ -59,7 +57,8 @@ class Run:
         if self.folder is None:
             self._unsaved.append(line)
             return
-        with (self.folder / "metrics.jsonl").open("a") as file:
+        path = self.folder / "metrics.jsonl"
+        with storage.naming(path), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         for name, value in values.items() if self._board else ():
             self._board.add_scalar(name, value, step)
@@ -78,7 +77,7 @@ class Stage(NamedTuple):
 
     @property
     def checkpoints(self) -> Path | None:
-        return self.run.folder and self.run.folder / "checkpoints" / self.name
+        return self.run.folder / "checkpoints" / self.name if self.run.folder else None
 
     def history(self) -> list[dict[str, Any]]:
         own = (line for line in self.run.metrics() if line["stage"] == self.name)
@@ -108,37 +107,36 @@ def default_folder(name: str, resume: bool) -> Path:
     return folder
 
 
-def _same(name: str, earlier: Any, now: Any) -> bool:
-    # Other devices round differently.
-    return (
-        bool(np.allclose(earlier[:3], now[:3], 1e-2, 1e-6, True))
-        if name == "first_steps"
-        else earlier == now
-    )
+def _changed_flags(earlier: Config, now: Config) -> list[str]:
+    return [
+        f"{_NOT_FLAGS.get(name, flag(name))} was {earlier[name]}, and is {value}"
+        for name, value in now.items()
+        if earlier.get(name, value) != value
+    ]
 
 
-def _require_same_settings(path: Path, config: dict[str, Any]) -> None:
+def _require_same_run(path: Path, config: Config, differences: Callable[..., list[str]]) -> None:
     try:
         earlier = json.loads(path.read_bytes())
         storage.require_known_version(earlier.pop("format_version"), path)
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError) as error:
         raise FewshotError(
             f"{path.parent} holds no run that can be resumed: {path.name} is missing or damaged. "
-            "Choose another --out."
+            "Choose another folder."
         ) from error
-    differences = [
-        f"{_NOT_FLAGS.get(name, flag(name))} was {earlier[name]}, and is {value}"
-        for name, value in json.loads(json.dumps(config)).items()
-        if not _same(name, earlier.get(name, value), value)
-    ]
-    if differences:
-        raise FewshotError(f"Cannot resume {path.parent}: {'; '.join(differences[:6])}.")
+    if found := differences(earlier, json.loads(json.dumps(config))):
+        raise FewshotError(f"Cannot resume {path.parent}: {'; '.join(found[:6])}.")
 
 
 @contextlib.contextmanager
-def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
+def open_run(
+    config: Config,
+    options: RunOptions,
+    differences: Callable[[Config, Config], list[str]] = _changed_flags,
+) -> Iterator[Run]:
     """Claim a folder that is empty or, with `resume`, holds this same run.
 
+    `differences(earlier, config)` says how an earlier run is not this one.
     A run that fails before it has a checkpoint or a result leaves nothing.
     """
     if options.tensorboard:
@@ -147,16 +145,16 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
     made = [path for path in (top, *top.parents) if not path.exists()]
     folder = options.out or default_folder(config["command"], options.resume)
     if folder.is_file():
-        raise FewshotError(f"--out {folder} is a file; a run needs a folder.")
+        raise FewshotError(f"{folder} is a file; a run needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
-        raise FewshotError(f"Another run is using {folder}. Choose another --out.") from None
+        raise FewshotError(f"Another run is using {folder}. Choose another folder.") from None
     try:
         with lock:
             try:
-                _begin(folder, config, options)
+                _begin(folder, config, options, differences)
                 with contextlib.closing(Run(folder, config, options)) as run:
                     yield run
             except BaseException:
@@ -172,7 +170,7 @@ def open_run(config: dict[str, Any], options: RunOptions) -> Iterator[Run]:
         raise
 
 
-def _begin(folder: Path, config: dict[str, Any], options: RunOptions) -> None:
+def _begin(folder: Path, config: Config, options: RunOptions, differences: Any) -> None:
     _clear_false_start(folder)  # One that was killed could not do that itself.
     if not _contents(folder):
         if options.resume and config["command"] != "train":
@@ -180,7 +178,7 @@ def _begin(folder: Path, config: dict[str, Any], options: RunOptions) -> None:
         versioned = {"format_version": storage.FORMAT_VERSION, **config}
         storage.write_json(folder / "config.json", versioned)
     elif options.resume:
-        _require_same_settings(folder / "config.json", config)
+        _require_same_run(folder / "config.json", config, differences)
     else:
         hint = ", or add --resume to go on with it" if "steps" in config else ""
         raise FewshotError(f"{folder} is not empty. Choose another --out{hint}.")
@@ -200,9 +198,11 @@ def _clear_false_start(folder: Path) -> None:
     except (OSError, ValueError, KeyError, TypeError):
         return
     # The settings go last: they are what marks the rest as ours.
-    for name in sorted(names, key="config.json".__eq__) if ours else ():
-        path = folder / name
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for name in [*names - {"config.json"}, "config.json"] if ours else ():
+        if (folder / name).is_dir():
+            shutil.rmtree(folder / name)
+        else:
+            (folder / name).unlink()
 
 
 def _contents(folder: Path) -> list[str]:

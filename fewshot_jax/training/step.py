@@ -1,6 +1,7 @@
 """The one training step, as a pure function of the state and a batch."""
 
 import inspect
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +17,8 @@ from jax import Array
 from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.checks import explained
 from fewshot_jax.data.samplers import Batch
-from fewshot_jax.models import modes
-from fewshot_jax.models.convolution.pooling import with_fast_pooling
+from fewshot_jax.errors import FewshotError
+from fewshot_jax.models import convolution, modes
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.training import devices
 
@@ -32,6 +33,12 @@ class Method(NamedTuple):
     optimizer: optax.GradientTransformation
     augment: Callable[..., Any] | None
     batch_size: int
+
+    @property
+    def by_device(self) -> bool:
+        """Whether the module is written for one device's rows. Any other sees the whole batch."""
+        call = self.module.__call__  # type: ignore[operator]
+        return modes.is_ours(self.module) or bool(modes.offered(call, training_rows=None))
 
 
 class Weights(NamedTuple):
@@ -55,9 +62,15 @@ class Weights(NamedTuple):
             nodes = jax.tree.leaves(tree, lambda node: isinstance(node, tuple))
             return not any(isinstance(node, tuple) for node in nodes)
 
+        # `nn.with_partitioning` boxes arrays with their axes. Here every device holds them whole.
+        plain = jax.tree.map(
+            lambda x: x.value if isinstance(x, nn.Partitioned) else nn.meta.unbox(x),
+            (variables, loss_variables),
+            is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata),
+        )
         own, head = (
             {name: tree for name, tree in each.items() if name == "params" or lasting(tree)}
-            for each in (variables, loss_variables)
+            for each in plain
         )
         named = own.pop("params", {}), head.pop("params", {}), own.pop("batch_stats", {})
         return cls(*named, {"encoder": own, "head": head})
@@ -77,25 +90,35 @@ class State(NamedTuple):
     totals: Metrics  # since the last log line; kept here so that no step waits for the host
 
 
-def _augmented(augment: Any, inputs: Any, rows: TrainingRows) -> Any:
-    if augment is None:
+def placeholder_rows(count: int) -> TrainingRows:
+    """Stands for a batch's description outside a step."""
+    ones = jnp.ones(count, jnp.int32)
+    return TrainingRows(ones, ones.astype(jnp.float32), None, 0 * ones, 0 * ones)
+
+
+def augmented(method: Method, inputs: Any, rows: TrainingRows) -> Any:
+    if (augment := method.augment) is None:
         return inputs
     if modes.offered(augment, training_rows=rows):
         return augment(inputs, training_rows=rows)
 
     def one(seed: Array, row: Any) -> Any:
         alone = augment(jax.random.key(seed), jax.tree.map(lambda x: x[None], row))
+        if any(jnp.shape(x)[:1] != (1,) for x in jax.tree.leaves(alone)):
+            raise FewshotError(
+                "`augment` must return one row for the one that it is given, but returns shapes "
+                f"{jax.tree.map(jnp.shape, alone)}. For two augmented copies, return a tuple, "
+                "which the module is then given, or let `sampler` give each row twice."
+            )
         return jax.tree.map(lambda x: x[0], alone)
 
     return jax.vmap(one)(rows.seeds, inputs)
 
 
-def _loss_arguments(loss: Any, features: Any, labels: Any, rows: TrainingRows) -> tuple[Any, Any]:
-    call = loss.__call__ if isinstance(loss, nn.Module) else loss
-    parameters = inspect.signature(call).parameters.values()
+def _loss_inputs(loss: Any, features: Any, labels: Any) -> tuple[Any, ...]:
+    parameters = inspect.signature(loss).parameters.values()
     wanted = labels is not None or sum(each.default is each.empty for each in parameters) > 1
-    options = modes.offered(call, training_rows=rows, train=True)
-    return (features, labels) if wanted else (features,), options
+    return (features, labels) if wanted else (features,)
 
 
 def _metrics(result: Any) -> Metrics:
@@ -115,32 +138,74 @@ def _streams(key: Array, **more: Array) -> dict[str, Array]:
     return {"params": key, "dropout": jax.random.fold_in(key, 1), **more}
 
 
+def _run(
+    module: nn.Module, variables: Any, rngs: Any, rows: TrainingRows | None, *inputs: Any
+) -> tuple[Any, Any]:
+    """In training: the outputs, and the variables after it. Variables of None are initialised."""
+    if variables is None:
+        init = partial(module.init_with_output, rngs)
+        return modes.in_mode(module, init, *inputs, train=True, rows=rows)
+    # A new name keeps `nn.jit` from reusing an earlier trace, which holds that step's rows.
+    mutable = [*(name for name in variables if name != "params"), uuid.uuid4().hex]
+    apply = partial(module.apply, variables, rngs=rngs, mutable=mutable)
+    outputs, updated = modes.in_mode(module, apply, *inputs, train=True, rows=rows)
+    return outputs, {**variables, **updated}
+
+
+def apply_module(
+    method: Method, variables: Any, inputs: Any, rows: TrainingRows, key: Array
+) -> tuple[Any, Any]:
+    """The features, and the module's variables with their new statistics."""
+    device = 0 if rows.axis_name is None else jax.lax.axis_index(rows.axis_name)
+    rngs = _streams(jax.random.fold_in(key, 2 + device), **{modes.ROW_DROPOUT: key})
+    return _run(method.module, variables, rngs, rows, inputs)
+
+
+def apply_loss(
+    method: Method, variables: Any, features: Any, labels: Any, rows: TrainingRows, key: Array
+) -> tuple[Metrics, Any]:
+    """The metrics, and the loss's variables with their new statistics."""
+    if isinstance(loss := method.loss, nn.Module):
+        inputs = _loss_inputs(loss.__call__, features, labels)  # type: ignore[operator]
+        result, variables = _run(loss, variables, _streams(key), rows, *inputs)
+        return _metrics(result), variables
+    options = modes.offered(loss, training_rows=rows, train=True)
+    return _metrics(loss(*_loss_inputs(loss, features, labels), **options)), {}
+
+
+def plain_optimizer(method: Method) -> optax.GradientTransformationExtraArgs:
+    """The optimiser, with any random keys in its state as integers, which a file can hold."""
+    optimizer = optax.with_extra_args_support(method.optimizer)
+
+    def is_key(x: Any) -> bool:
+        return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+    def plain(state: Any) -> Any:
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+    def typed(x: Array, like: Any) -> Array:
+        return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
+
+    def update(grads: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
+        state = jax.tree.map(typed, state, jax.eval_shape(optimizer.init, params))
+        updates, state = optimizer.update(grads, state, params, **extras)
+        return updates, plain(state)
+
+    return optax.GradientTransformationExtraArgs(lambda p: plain(optimizer.init(p)), update)
+
+
 def init_state(method: Method, inputs: Any, labels: Any, seed: Array | int) -> State:
     """From a few rows of `inputs` and a whole batch of `labels`."""
-    module, loss, size = method.module, method.loss, method.batch_size
     # This generator compiles in a third of the default one's time.
     module_key, loss_key = jax.random.split(jax.random.key(seed, impl="rbg"))
-
-    def some_rows(count: int) -> TrainingRows:
-        ones = jnp.ones(count, jnp.int32)
-        return TrainingRows(ones, ones.astype(jnp.float32), None, 0 * ones, 0 * ones)
-
-    inputs = _augmented(method.augment, inputs, some_rows(len(jax.tree.leaves(inputs)[0])))
-    with modes.stock_layers(train=True):
-        features, variables = module.init_with_output(
-            _streams(module_key), inputs, **modes.switches(module, train=True)
-        )
-        features = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), features)
-        arguments, options = _loss_arguments(loss, features, labels, some_rows(size))
-        if isinstance(loss, nn.Module):
-            result, loss_variables = loss.init_with_output(
-                _streams(loss_key), *arguments, **options
-            )
-        else:
-            result, loss_variables = loss(*arguments, **options), {}
-    weights = Weights.of(variables, loss_variables)
-    totals = {name: jnp.zeros((), jnp.float32) for name in [*_metrics(result), "steps"]}
-    state = State(weights, method.optimizer.init(weights.trained), totals)
+    inputs = augmented(method, inputs, placeholder_rows(len(jax.tree.leaves(inputs)[0])))
+    features, variables = _run(method.module, None, _streams(module_key), None, inputs)
+    size = method.batch_size
+    features = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), features)
+    metrics, learned = apply_loss(method, None, features, labels, placeholder_rows(size), loss_key)
+    weights = Weights.of(variables, learned)
+    totals = {name: jnp.zeros((), jnp.float32) for name in [*metrics, "steps"]}
+    state = State(weights, plain_optimizer(method).init(weights.trained), totals)
     # Weakly typed numbers would change type in the first step, and compile it again.
     return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), state)
 
@@ -157,45 +222,40 @@ _shared.defvjp(lambda params: (params, None), lambda _, g: (jax.lax.pmean(g, dev
 def objective(
     method: Method, weights: Weights, batch: Batch, inputs: Any, labels: Any
 ) -> Callable[[Any], tuple[Array, tuple[Weights, Metrics]]]:
-    """On each device, from its own `inputs` and the padded global `batch` and `labels`: the whole
-    batch's loss as a function of `weights.trained`, with the new statistics and the metrics."""
-    module, loss, size = method.module, method.loss, method.batch_size
+    """The whole batch's loss as a function of `weights.trained`, with new statistics and metrics.
+
+    `batch` and `labels` are the padded global ones. So are `inputs`, unless `method.by_device`.
+    """
 
     def described(batch: Batch, axis_name: str | None) -> TrainingRows:
         counted = batch.weights.astype(jnp.float32)
         return TrainingRows(batch.seeds, counted, axis_name, batch.labels, batch.orientations)
 
-    own = described(Batch(*map(devices.device_rows, batch)), devices.AXIS)
-    whole, labels = jax.tree.map(lambda x: x[:size], (batch, labels))
-    inputs = _augmented(method.augment, inputs, own)
-    key = jax.random.fold_in(jax.random.key(batch.seeds[0]), 0)
-    own_key = jax.random.fold_in(key, 2 + jax.lax.axis_index(devices.AXIS))
+    def unpadded(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[: method.batch_size], tree)
 
-    def run(each: nn.Module, variables: Any, *arguments: Any, **options: Any) -> tuple[Any, Any]:
-        mutable = [name for name in variables if name != "params"]
-        result, updated = each.apply(variables, *arguments, mutable=mutable, **options)
-        return result, {**variables, **updated}
+    if method.by_device:
+        own = described(Batch(*map(devices.device_rows, batch)), devices.AXIS)
+    else:
+        batch = devices.everywhere(batch)
+        own, inputs = devices.split_rows(unpadded((described(batch, None), inputs)))
+    whole, labels = unpadded((batch, labels))
+    inputs = augmented(method, inputs, own)
+    key = jax.random.fold_in(jax.random.key(batch.seeds[0]), 0)
 
     def value(params: Any) -> tuple[Array, tuple[Weights, Metrics]]:
-        now = weights.with_trained(_shared(params))
-        with modes.stock_layers(True, own, size):
-            options = modes.switches(module, train=True, training_rows=own)
-            rngs = _streams(own_key, **{modes.SHARED_RNG: key})
-            forward = partial(run, module, now.variables, inputs, rngs=rngs, **options)
-            stock = backend.is_cpu() and not modes.is_ours(module)
-            features, variables = with_fast_pooling(forward) if stock else forward()
         # Features are small. With all of them on every device, any loss is the global batch's.
-        features = jax.lax.all_gather(features, devices.AXIS, tiled=True)
-        features = jax.tree.map(lambda x: x[:size], features)
-        arguments, options = _loss_arguments(loss, features, labels, described(whole, None))
-        if isinstance(loss, nn.Module):
-            with modes.stock_layers(train=True):
-                result, learned = run(
-                    loss, now.loss_variables, *arguments, rngs=_streams(key), **options
-                )
+        if method.by_device:
+            now = weights.with_trained(_shared(params))
+            features, variables = apply_module(method, now.variables, inputs, own, key)
+            features = unpadded(jax.lax.all_gather(features, devices.AXIS, tiled=True))
         else:
-            result, learned = loss(*arguments, **options), {}
-        metrics = _metrics(result)
+            now = weights.with_trained(params)
+            with convolution.batch_split_over(devices.mesh()):
+                features, variables = apply_module(method, now.variables, inputs, own, key)
+            features = devices.everywhere(devices.split_rows(features))
+        rows = described(whole, None)
+        metrics, learned = apply_loss(method, now.loss_variables, features, labels, rows, key)
         return metrics["loss"], (Weights.of(variables, learned), metrics)
 
     return value
@@ -206,31 +266,39 @@ def build_step(method: Method) -> Callable[[State, Any, Any], tuple[State, Array
 
     It takes a step for each packed batch that is not padding, and also returns a scalar to wait on.
     """
-    optimizer = optax.with_extra_args_support(method.optimizer)
+    optimizer = plain_optimizer(method)
 
     def one(state: State, batch: Batch, inputs: Any, labels: Any) -> State:
-        params, loss = (
-            state.weights.trained,
-            objective(method, state.weights, batch, inputs, labels),
-        )
+        params = state.weights.trained
+        loss = objective(method, state.weights, batch, inputs, labels)
         grads, (weights, metrics) = jax.grad(loss, has_aux=True)(params)
         # Line searches and plateau schedules ask for these.
         extras = {"value": metrics["loss"], "grad": grads, "value_fn": lambda p: loss(p)[0]}
         updates, optimizer_state = optimizer.update(grads, state.optimizer, params, **extras)
-        weights = weights.with_trained(optax.apply_updates(params, updates))
+        updated = optax.apply_updates(params, updates)
         totals = jax.tree.map(jnp.add, state.totals, metrics | {"steps": np.float32(1)})
-        new = State(weights, optimizer_state, totals)
+        # A batch that `optax.apply_if_finite` skips must not reach the statistics or the log.
+        for _, finite in optax.tree.get_all_with_path(optimizer_state, "last_finite"):
+            before = state.weights, state.totals
+            weights, totals = optax.tree.where(finite, (weights, totals), before)
+        new = State(weights.with_trained(updated), optimizer_state, totals)
         return jax.tree.map(lambda old, x: jnp.asarray(x, old.dtype), state, new)
 
     def step(state: State, shared: Any, streamed: Any) -> tuple[State, Array]:
         resident, batches, all_labels = shared
+        if not method.by_device:  # From (devices, steps, rows, ...) to (steps, all rows, ...).
+            streamed = jax.tree.map(
+                lambda x: x.swapaxes(0, 1).reshape(len(batches), -1, *x.shape[3:]), streamed
+            )
         each_step = batches, streamed, all_labels
 
         def advance(state: State, packed: Array, inputs: Any, labels: Any) -> State:
             batch = Batch(*packed)
             if resident is not None:
-                inputs = jax.tree.map(lambda x: x[devices.device_rows(batch.rows)], resident)
-            return one(state, batch, inputs, labels)
+                own = (devices.device_rows if method.by_device else devices.split_rows)(batch.rows)
+                inputs = jax.tree.map(lambda x: x[own], resident)
+            state = one(state, batch, inputs, labels)
+            return state if method.by_device else devices.everywhere(state)
 
         def numbered(number: Array, state: State) -> State:
             return advance(state, *jax.tree.map(lambda x: x[number], each_step))
@@ -243,4 +311,4 @@ def build_step(method: Method) -> Callable[[State, Any, Any], tuple[State, Array
             state, _ = jax.lax.scan(lambda s, given: (advance(s, *given), None), state, each_step)
         return state, state.totals["loss"] / state.totals["steps"]
 
-    return devices.parallel(step)
+    return devices.parallel(step) if method.by_device else devices.partitioned(step)

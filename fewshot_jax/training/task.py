@@ -12,6 +12,7 @@ import optax
 from fewshot_jax._runtime import backend
 from fewshot_jax.data import rows
 from fewshot_jax.data.samplers import Sampler
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
 from fewshot_jax.training import devices, step
 from fewshot_jax.training.step import Method, State
@@ -64,6 +65,34 @@ class Task(NamedTuple):
         if backend.is_cpu():
             return int(np.clip(_CPU_NUMBERS_A_DISPATCH // numbers, 1, _CPU_STEPS_A_DISPATCH))
         return int(np.clip(_MAX_NUMBERS_A_DISPATCH // numbers, 1, _ACCELERATOR_STEPS_A_DISPATCH))
+
+
+def require_independent_rows(task: Task, variables: Any) -> None:
+    """Refuse a module whose embedding of a row changes with its place or the other rows."""
+    if modes.is_ours(task.module):
+        return
+
+    @jax.jit
+    def embed(variables: Any, inputs: Any) -> Any:
+        inputs = step.augmented(task.method, inputs, step.placeholder_rows(4))
+        return modes.infer(task.module, variables, inputs)
+
+    def nonzero(x: np.ndarray) -> np.ndarray:  # A layer that starts at zero hides its inputs.
+        return x if x.any() else np.random.default_rng(0).normal(0, 0.1, x.shape).astype(x.dtype)
+
+    variables = variables | {"params": jax.tree.map(nonzero, variables["params"])}
+    spaced = np.linspace(0, rows.count(task.inputs) - 1, 7).astype(int)
+    # Two batches that share a row: the last of one is the first of the other.
+    found = [embed(variables, rows.take(task.inputs, part)) for part in (spaced[:4], spaced[3:])]
+    for first, second in zip(*map(jax.tree.leaves, found), strict=True):
+        both = np.concatenate([first, second]).astype(complex)
+        rounding = 0.02 * abs(both - both.mean(0)).max() + 1e-5 * abs(both).max()
+        if abs(both[3] - both[4]).max() > rounding:
+            raise FewshotError(
+                f"In inference, what {type(task.module).__name__} makes of a row depends on the "
+                "other rows of its batch, or on noise, so its embeddings would be unreliable. Give "
+                "its call a `train` parameter, and use batch statistics and noise only in training."
+            )
 
 
 def _is_hashable(value: Any) -> bool:

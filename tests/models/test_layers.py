@@ -168,7 +168,7 @@ def test_the_reference_networks_have_their_published_sizes():
         ((5, 9, 11, 8), {"padding": [(0, 2), (1, 0)], "dtype": jnp.bfloat16}, True),
         ((5, 9, 11, 8), {"feature_group_count": 2}, False),
         ((5, 9, 11, 8), {"kernel_dilation": 2}, False),
-        ((5, 9, 11, 8), {"conv_general_dilated": jax.lax.conv_general_dilated}, False),
+        ((5, 9, 11, 8), {"precision": "highest"}, False),
         ((5, 9, 8), {"kernel_size": (3,)}, False),
     ],
 )

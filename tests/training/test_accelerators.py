@@ -4,6 +4,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import load_model, recipes, train
@@ -30,12 +31,14 @@ def test_a_step_convolves_batch_first_in_a_loop_of_exactly_its_steps(as_on_an_ac
     assert not re.search(r"\[0, 1, b, f\]x\[0, 1, i, o\]|inlineable|stablehlo.case", text)
 
 
-def test_dispatches_are_whole_or_single_steps(as_on_an_accelerator):
-    assert [len(span) for span in loop._Spans(2, 13, 4, [9])] == [2, 4, 1, 3, 1]
+@pytest.mark.parametrize(("every", "most"), [(40, 10), (120, 10), (67, 18)])
+def test_validation_does_not_break_dispatches_into_steps(as_on_an_accelerator, every, most):
     as_on_an_accelerator()
-    spans = loop._Spans(2, 13, 4, [9])
-    assert [len(span) for span in spans] == [1, 1, 4, 1, 1, 1, 1, 1]
-    assert [step for span in spans for step in span] == list(range(2, 13))
+    spans = loop._Spans(0, 400 // every * every, 50, [every])
+    assert len(spans) <= most and len({len(span) for span in spans} - {1}) == 1
+    assert {span.stop for span in spans} >= set(range(every, 400, every))
+    resumed = loop._Spans(7, 400, 50, [every, 90])
+    assert [step for span in resumed for step in span] == list(range(7, 400))
 
 
 def test_inference_is_in_large_batches_at_the_default_precision(as_on_an_accelerator):

@@ -1,6 +1,5 @@
 """`train` with modules, losses and optimisers that the library has never seen."""
 
-import json
 import signal
 from pathlib import Path
 
@@ -14,9 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import FewshotError, Gallery, load_model, losses, optim, train
-from fewshot_jax.models import MLP, LabelHScore
-from fewshot_jax.models.convolution.pooling import with_fast_pooling
-from tests import support
+from fewshot_jax.models import MLP, LabelHScore, LogLoss
+from fewshot_jax.models.convolution import with_fast_layers
 from tests.support import glyph
 
 RNG = np.random.default_rng(0)
@@ -39,40 +37,18 @@ class Stock(nn.Module):
         return nn.Dense(1)(x)
 
 
-@pytest.mark.parametrize("rows", [28, 30, 3])
-def test_steps_on_four_devices_are_those_of_a_plain_loop(rows):
-    x, y = X[:rows], Y[:rows]
-    variables = expected = Stock().init(jax.random.key(0), x, False)
+def interrupted_once(*arguments, steps, **options):
+    """`train` into "run", stopped by Ctrl-C half way and then called again."""
 
-    @jax.jit
-    def plain_step(variables):
-        def loss(params):
-            f, stats = Stock().apply(variables | {"params": params}, x, True, mutable="batch_stats")
-            return squares(f, y), stats
+    def press_ctrl_c(trained):
+        if not trained.history or trained.history[-1]["step"] < steps // 2:
+            signal.raise_signal(signal.SIGINT)
+        return 0
 
-        grads, stats = jax.grad(loss, has_aux=True)(variables["params"])
-        return {"params": optax.tree.add_scale(variables["params"], -0.1, grads), **stats}
-
-    for _ in range(3):
-        expected = plain_step(expected)
-    trained = train(Stock(), squares, x, y, steps=3, optimizer=optax.sgd(0.1), variables=variables)
-    chex.assert_trees_all_close(trained.variables, expected, atol=2e-5, rtol=1e-4)
-    assert_allclose(trained.embed(X), Stock().apply(expected, X, False), atol=1e-4)
-    assert not list(Path().iterdir())
-
-
-def with_noise():
-    def jitter(key, x):
-        return x + 0.3 * jax.random.normal(key, x.shape)
-
-    options = {"steps": 5, "batch_size": 10, "optimizer": optax.sgd(0.1), "augment": jitter}
-    return train(Stock(0.3), squares, X, Y, **options).embed(X).ravel().tolist()
-
-
-def test_dropout_and_augmentation_do_not_depend_on_the_devices():
-    code = "from tests.training.test_train import *; print(with_noise())"
-    alone = json.loads(support.python(code, JAX_NUM_CPU_DEVICES="1"))
-    assert_allclose(with_noise(), alone, atol=1e-4)
+    options |= {"steps": steps, "out": "run", "validate_every": steps // 2}
+    with pytest.raises(KeyboardInterrupt, match=f"saved at step {steps // 2}"):
+        train(*arguments, validate=press_ctrl_c, **options)
+    return train(*arguments, validate=lambda _: 0, **options)
 
 
 def test_layers_without_a_flag_still_train_and_infer():
@@ -140,26 +116,63 @@ def test_batches_by_class_validation_and_one_trace():
     assert np.array_equal(trained.embed(X), seen[1])
 
 
-def test_the_same_call_resumes_and_another_is_refused():
-    def call(out, stop=False, rate=0.05, y=Y):
-        def validate(trained):
-            if stop and trained.history:
-                signal.raise_signal(signal.SIGINT)
-            return 0
+def test_the_same_call_resumes_and_any_other_is_refused_by_name():
+    def adamw(late_rate=0.05, **options):
+        return optax.adamw(lambda step: jnp.where(step < 30, 0.05, late_rate), **options)
 
-        options = {"validate": validate, "validate_every": 10, "optimizer": optax.adam(rate)}
-        return train(Stock(0.2), squares, X, y, steps=40, batch_size=8, out=out, **options)
+    def scaled_squares(scales):
+        return lambda f, y: jnp.mean(scales * (f - y) ** 2)
 
-    whole = call(None)
-    with pytest.raises(KeyboardInterrupt, match="saved at step 20"):
-        call("run", stop=True)
-    for _ in range(2):
-        resumed = call("run")
-        chex.assert_trees_all_equal(resumed.variables, whole.variables)
-        assert resumed.history == whole.history
-    for change in ({"rate": 0.1}, {"y": -Y}):
-        with pytest.raises(FewshotError, match="Cannot resume"):
-            call("run", **change)
+    call = {"module": Stock(0.2), "loss": scaled_squares(np.linspace(1, 2, 8)[:, None])}
+    call |= {"inputs": X, "labels": Y, "steps": 40, "batch_size": 8, "optimizer": adamw()}
+    call |= {"sampler": lambda step: (np.arange(8) + step) % 30, "validate_every": 20}
+    whole = train(**call, validate=lambda _: 0)
+    resumed = interrupted_once(**call)
+    call |= {"out": "run", "validate": lambda _: 0}
+    for found in (resumed, train(**call)):
+        chex.assert_trees_all_equal(found.variables, whole.variables)
+        assert found.history == whole.history
+    for name, other in [
+        ("optimizer", adamw(weight_decay=2e-4)),
+        ("optimizer", adamw(b2=0.99)),
+        ("optimizer", adamw(late_rate=0.04)),
+        ("module", Stock(0.201)),
+        ("loss", scaled_squares(np.linspace(1, 2.001, 8)[:, None])),
+        ("augment", lambda key, x: x + 1e-4),
+        ("variables", whole.variables),
+        ("sampler", lambda step: (np.arange(8) + min(step, 38)) % 30),
+        ("labels", -Y),
+        ("keep_best", True),
+        ("seed", 1),
+    ]:
+        with pytest.raises(FewshotError, match=f"Cannot resume run: [^;]*`{name}`[^;]*$"):
+            train(**call | {name: other})
+
+
+def test_a_run_resumes_after_an_upgrade_of_jax(monkeypatch):
+    def call(loss):
+        return train(nn.Dense(1), loss, X, Y, steps=4, out="run")
+
+    before = call(squares)
+    monkeypatch.setattr(jax, "__version__", "99")
+    # Another version traces the same mathematics as another program.
+    after = call(lambda f, y: jnp.square(y - f).mean())
+    chex.assert_trees_all_equal(after.variables, before.variables)
+    with pytest.raises(FewshotError, match="Cannot resume"):
+        call(lambda f, y: abs(y - f).mean())
+
+
+def test_a_list_holds_rows_or_a_few_inputs():
+    trained = train(MLP((), 1), squares, list(X), list(Y), steps=1)
+    for count in (1, 2, 30):
+        assert np.array_equal(trained.embed(list(X[:count])), trained.embed(X[:count]))
+
+    class Difference(nn.Module):
+        @nn.compact
+        def __call__(self, pair):
+            return nn.Dense(1, use_bias=False)(pair[0] - pair[1])
+
+    assert not train(Difference(), squares, [X, X], Y, steps=1).embed([X, X]).any()
 
 
 def test_an_own_module_is_saved_and_must_be_supplied_again():
@@ -208,6 +221,9 @@ def test_a_trained_module_serves_a_gallery_of_files_or_arrays(module, fewshot):
         ({"examples_per_class": 2}, r"`labels` of shape \(rows,\)"),
         ({"examples_per_class": 3, "labels": np.arange(30) % 2}, "of `examples_per_class` 3"),
         ({"variables": {"params": {}}}, "names and shapes"),
+        ({"loss": LogLoss(3), "labels": np.arange(30) % 3 - 1}, "`labels` .* 0 to 2.* -1"),
+        ({"loss": LabelHScore(3), "labels": np.arange(30) % 4}, "`labels` .* 0 to 2.* 3"),
+        ({"augment": lambda key, x: jnp.concatenate([x, -x])}, "`augment` must return one row"),
     ],
 )
 def test_bad_arguments_are_named_and_leave_nothing(change, message):
@@ -226,6 +242,6 @@ def test_stock_pooling_is_replaced_with_the_same_values_and_gradients():
     def total(function):
         return lambda x: sum((y**2).sum() for y in jax.tree.leaves(function(x)))
 
-    ours = jax.value_and_grad(total(lambda x: with_fast_pooling(lambda: pooled(x))))
+    ours = jax.value_and_grad(total(lambda x: with_fast_layers(lambda: pooled(x))))
     assert str(jax.make_jaxpr(ours)(x)).count("select_and_scatter_add") == 1
     chex.assert_trees_all_close(jax.jit(ours)(x), jax.value_and_grad(total(pooled))(x))

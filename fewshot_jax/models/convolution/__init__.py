@@ -4,20 +4,25 @@ There, images are (height, width, batch, channels). With the pixels outermost, a
 is one wide matrix product and needs no transposition.
 """
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.models.convolution import transforms
 from fewshot_jax.models.convolution.patches import Padding, Pair, shifted, unfolded
-from fewshot_jax.models.convolution.pooling import max_pool
+from fewshot_jax.models.convolution.pooling import max_pool, max_pool_batch_first
 from fewshot_jax.models.convolution.transforms import Axis, Method, transformed
 
 Layout = Literal["NHWC", "HWNC"]
@@ -28,6 +33,29 @@ _MIN_TRANSFORMED_OUTPUTS = 512
 _MEMORY_COST = 40
 # On a few images, reading the kernel is most of the work, and small tiles keep it small.
 _MAX_READY_PIXELS, _READY_TILE = 2048, 4
+_BATCH_FIRST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+_MESH: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
+
+
+@contextlib.contextmanager
+def batch_split_over(mesh: Mesh) -> Iterator[None]:
+    """Say that the compiler will split the batch of what is traced here over these devices."""
+    token = _MESH.set(mesh)
+    try:
+        yield
+    finally:
+        _MESH.reset(token)
+
+
+def _on_each_device(layer: Callable[[Array], Array], images: Array, batch_axis: int = 0) -> Array:
+    """The compiler cannot follow the batch through our reshapes, so we split it ourselves."""
+    mesh, count = _MESH.get(), images.shape[batch_axis]
+    if mesh is None or mesh.size == 1:
+        return layer(images)
+    padding = [(0, -count % mesh.size if axis == batch_axis else 0) for axis in range(4)]
+    split = PartitionSpec(*[None] * batch_axis, mesh.axis_names)
+    each = jax.shard_map(layer, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    return jax.lax.slice_in_dim(each(jnp.pad(images, padding)), 0, count, axis=batch_axis)
 
 
 def fastest_layout(batch: Any) -> Layout:
@@ -62,29 +90,73 @@ def convolve(
         if pool:
             return jax.lax.reduce_window(outputs, -np.inf, jax.lax.max, window, window, "VALID")
         return outputs
-    if layout == "HWNC":
-        return _by_products(images, kernel, strides, padding, pool, dtype, ready)
-    images = materialize(images).transpose(1, 2, 0, 3)
-    outputs = _by_products(images, kernel, strides, padding, pool, dtype, ready)
-    return materialize(outputs.transpose(2, 0, 1, 3))
+
+    def layer(images: Array) -> Array:
+        if layout == "HWNC":
+            return _by_products(images, kernel, strides, padding, pool, dtype, ready)
+        images = materialize(images).transpose(1, 2, 0, 3)
+        outputs = _by_products(images, kernel, strides, padding, pool, dtype, ready)
+        return materialize(outputs.transpose(2, 0, 1, 3))
+
+    return _on_each_device(layer, images, layout.index("N"))
 
 
-def in_place_of_xla(
-    images: Array, kernel: Array, strides: Any, padding: Any, **options: Any
-) -> Array:
-    """For `nn.Conv`'s `conv_general_dilated`. What `convolve` cannot do is left to XLA."""
-    dilations = [*options["lhs_dilation"], *options["rhs_dilation"]]
-    plain = max(*dilations, options["feature_group_count"]) == 1 and options["precision"] is None
-    grows = isinstance(padding, str) or np.min(padding) >= 0
-    if (
-        images.ndim != 4
-        or not plain
-        or not grows
-        or images.dtype not in (jnp.float32, jnp.bfloat16)
-    ):
-        return jax.lax.conv_general_dilated(images, kernel, strides, padding, **options)
-    outputs = convolve(images, kernel, tuple(strides), padding, "NHWC", dtype=images.dtype)
-    return outputs.astype(images.dtype)
+def with_fast_layers(function: Callable[[], Any]) -> Any:
+    """Call `function`, with our methods for XLA's convolutions and 2x2 max-pools on a CPU.
+
+    They are replaced in the traced program, so any layer or transform may have made them.
+    """
+    if not backend.is_cpu():
+        return function()
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
+
+
+def _rewritten(program: Any) -> Any:
+    if isinstance(program, ClosedJaxpr) and program.jaxpr is not program:  # Before JAX 0.12.
+        return program.replace(jaxpr=_rewritten(program.jaxpr))
+    equations = []
+    for equation in program.eqns:
+        if faster := _replacement(equation):
+            [call] = jax.make_jaxpr(jax.jit(faster))(*(x.aval for x in equation.invars)).eqns
+            equation = call.replace(invars=equation.invars, outvars=equation.outvars)
+        elif "jaxpr" in equation.params and "mesh" not in equation.params:  # jit, remat or scan
+            inner = _rewritten(equation.params["jaxpr"])
+            equation = equation.replace(params=equation.params | {"jaxpr": inner})
+        equations.append(equation)
+    return program.replace(eqns=equations)
+
+
+def _replacement(equation: JaxprEqn) -> Callable[..., Array] | None:
+    """Our function for this operation, if we have one."""
+    name, options = equation.primitive.name, equation.params
+    if name not in ("reduce_window_max", "conv_general_dilated"):
+        return None
+    operand, result = equation.invars[0].aval, equation.outvars[0].aval
+    if fastest_layout(operand.shape[0]) == "NHWC":
+        return None
+    if name == "reduce_window_max":
+        plain = (
+            options["window_dimensions"] == options["window_strides"] == (1, 2, 2, 1)
+            and options["base_dilation"] == options["window_dilation"] == (1, 1, 1, 1)
+            and not np.any(options["padding"])
+        )
+        return functools.partial(_on_each_device, max_pool_batch_first) if plain else None
+    plain = (
+        options["dimension_numbers"] == _BATCH_FIRST
+        and options["lhs_dilation"] == options["rhs_dilation"] == (1, 1)
+        and options["feature_group_count"] == options["batch_group_count"] == 1
+        and options["precision"] is None
+        and np.min(options["padding"]) >= 0
+        and operand.dtype in (jnp.float32, jnp.bfloat16)
+    )
+
+    def by_products(images: Array, kernel: Array) -> Array:
+        strides, padding = options["window_strides"], options["padding"]
+        outputs = convolve(images, kernel, strides, padding, "NHWC", dtype=images.dtype)
+        return outputs.astype(result.dtype)
+
+    return by_products if plain else None
 
 
 def _by_products(

@@ -1,17 +1,13 @@
 """Max-pooling whose gradient is one pass over the outputs. The first of tied entries gets it."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from fewshot_jax._runtime.fusion import materialize
-
-Result = TypeVar("Result")
 
 
 def max_pool(images: Array) -> Array:
@@ -22,36 +18,11 @@ def max_pool(images: Array) -> Array:
     return materialize(pooled.reshape(height, width, *images.shape[2:]))
 
 
-def _batch_first(images: Array) -> Array:
+def max_pool_batch_first(images: Array) -> Array:
+    """`max_pool` of (batch, height, width, channels)."""
     count, height, width, channels = images.shape
     rows = images[:, : height - height % 2].reshape(-1, width, 1, channels)
     return max_pool(rows).reshape(count, height // 2, width // 2, channels)
-
-
-def _is_stock_pool(equation: JaxprEqn) -> bool:
-    options, ones = equation.params, (1, 1, 1, 1)
-    return (
-        equation.primitive.name == "reduce_window_max"
-        and options["window_dimensions"] == options["window_strides"] == (1, 2, 2, 1)
-        and options["base_dilation"] == options["window_dilation"] == ones
-        and not np.any(options["padding"])
-    )
-
-
-def with_fast_pooling(function: Callable[[], Result]) -> Result:
-    """Call `function`, with `max_pool` for each 2x2 `nn.max_pool`, whose gradient XLA is slow at.
-
-    That is a plain function, which Flax cannot intercept, so it is replaced in the traced program.
-    """
-    program, shapes = jax.make_jaxpr(function, return_shape=True)()
-
-    def replaced(equation: JaxprEqn) -> JaxprEqn:
-        [call] = jax.make_jaxpr(jax.jit(_batch_first))(equation.invars[0].aval).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-    equations = [replaced(each) if _is_stock_pool(each) else each for each in program.eqns]
-    outputs = jaxpr_as_fun(program.replace(jaxpr=program.jaxpr.replace(eqns=equations)))()
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def max_of_four(candidates: Sequence[Array]) -> Array:
