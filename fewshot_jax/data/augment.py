@@ -50,7 +50,7 @@ def _affine(spec: Augmentation, draws: Array, side: int) -> tuple[Array, Array]:
 
 
 def _toned(images: Array, amount: float, seeds: Array) -> Array:
-    """For half of the images black rises. Contrast mostly does, and differs a little by channel."""
+    """Raise the black level of half the images, and vary the contrast, a little by channel."""
     count = 2 + images.shape[-1]
     draws = (2 * noise.uniform(seeds, noise.TONE, count) - 1)[:, None, None]
     amounts = amount * (seeds != 0)[:, None, None, None]
@@ -64,7 +64,7 @@ def augment(spec: Augmentation, images: Array, seeds: Array, orientations: Array
     if spec == Augmentation() and orientations is None:
         return images / np.float32(255)
     side = images.shape[1]
-    count = 15 + 2 * _ELASTIC_GRID**2 * bool(spec.elastic)
+    count = 15 + (2 * _ELASTIC_GRID**2 if spec.elastic else 0)
     draws = (2 * noise.uniform(seeds, noise.AUGMENTATION, count).T - 1) * (seeds != 0)
     matrix, shift = _affine(spec, draws[:15], side)
     if orientations is not None:

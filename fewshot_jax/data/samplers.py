@@ -92,8 +92,8 @@ def full_batches(count: int, batch_size: int, seed: int) -> Sampler:
     return described(lambda step: items(step)[0], count, batch_size, seed)
 
 
-def views(count: int, batch_size: int, examples: int, seed: int) -> Sampler:
-    """Epochs in which each image comes `examples` times, as a class of its own; as in `classes`."""
+def augmented_copies(count: int, batch_size: int, examples: int, seed: int) -> Sampler:
+    """Epochs in which each image is a class of `examples` copies, laid out as in `classes`."""
     items = _shuffled(count, _classes_a_batch(batch_size, examples), seed)
     choose = described(lambda step: np.tile(items(step)[0], examples), count, batch_size, seed)
 
@@ -181,7 +181,7 @@ def pairs(
     if batch_size % 4:
         raise FewshotError(f"--batch-size {batch_size} must be a multiple of 4 for balanced pairs.")
     rng = np.random.default_rng([seed, 0])
-    same = _same_class_pairs(data, rng, count and count // 2)
+    same = _same_class_pairs(data, rng, count // 2 if count else None)
     labels = distinct(rng, np.full(same.shape[1], len(data.class_names)), 2).T
     table = np.stack([same, data.row(labels, rng.integers(0, data.counts[labels]))], 1)
     versions = 1 + (copies or 0)

@@ -1,11 +1,15 @@
-"""Checks of shapes and types, and the small numerical pieces that the losses share."""
+"""What the losses share: checks of their arguments, and small numerical pieces.
+
+Values that can be seen are checked on the host, so a compiled loss pays nothing for it.
+"""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -110,3 +114,89 @@ def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     half = dot(tangents[0], primals[0].T)
     # Fused into the sum, the transposition would take twenty times as long on a CPU.
     return gram(*primals), half + fence(fence(half).T)
+
+
+def _seen(x: Any) -> np.ndarray | None:
+    """The values, before JAX narrows them; None where they are traced or lie on other hosts."""
+    for leaf in jax.tree.leaves(x):
+        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+            return None
+    return np.asarray(x)
+
+
+def _require(name: str, need: str, values: np.ndarray, valid: np.ndarray) -> None:
+    if not valid.all():
+        raise ValueError(f"`{name}` must be {need}, but holds {values[~valid][0]}")
+
+
+def _integers(name: str, labels: ArrayLike) -> Any:
+    seen = _seen(labels)
+    values = jnp.asarray(labels) if seen is None else seen
+    if values.dtype.kind not in "iu":
+        raise TypeError(f"`{name}` must be integers, but has type {values.dtype}")
+    return values
+
+
+def class_labels(**labels: ArrayLike) -> list[Array]:
+    """Labels that are only compared. Those too wide for JAX are renumbered, all together."""
+    given = [_integers(name, values) for name, values in labels.items()]
+    seen = [x for x in given if isinstance(x, np.ndarray)]
+    if any((x.astype(np.int32) != x).any() for x in seen):
+        if len(seen) == len(given):
+            # As Python integers, because NumPy would join int64 and uint64 as floats.
+            classes = np.unique(np.concatenate([x.astype(object).ravel() for x in seen]))
+            given = [np.searchsorted(classes, x.astype(object)) for x in seen]
+        elif any((np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)) != x).any() for x in seen):
+            names = " and ".join(f"`{name}`" for name in labels)
+            raise ValueError(f"{names} must fit in 32 bits where one of them is traced")
+    return [jnp.asarray(x) for x in given]
+
+
+def labelled_batch(
+    embeddings: ArrayLike, labels: ArrayLike, axis_name: AxisName, name: str = "embeddings"
+) -> tuple[Array, Array]:
+    """Checked rows and their labels, gathered from every device along `axis_name`."""
+    rows, [classes] = matrix(name, embeddings), class_labels(labels=labels)
+    return gathered((rows, per_row("labels", classes, name, rows)), axis_name)
+
+
+def table_rows(labels: ArrayLike, count: int, weights: ArrayLike | None = None) -> Array:
+    """Labels that pick from `count` rows. One outside them that is not refused becomes `count`."""
+    values = _integers("labels", labels)
+    if isinstance(values, np.ndarray):
+        inside = (values >= 0) & (values < count)
+        counted = np.ones(values.shape) if weights is None else _seen(weights)
+        if counted is not None and counted.shape == values.shape:
+            _require("labels", f"from 0 to {count - 1}", values, inside | (counted == 0))
+        return jnp.asarray(np.where(inside, values.astype(np.int32), count))
+    values = values.astype(int)  # `count` may not fit the labels' own type.
+    return jnp.where((values >= 0) & (values < count), values, count)
+
+
+def row_weights(weights: ArrayLike, rows_name: str, rows: Array) -> Array:
+    checked = per_row("weights", floats("weights", weights), rows_name, rows)
+    if (seen := _seen(weights)) is not None:
+        valid = (seen >= 0) & (seen.astype(float) <= np.finfo(checked.dtype).max)
+        _require("weights", "finite and not negative", seen, valid)
+    return jnp.where(checked < 0, jnp.nan, checked)
+
+
+def sameness(same: ArrayLike) -> Array:
+    """From 0 for different classes to 1 for the same, also where it is written as ±1."""
+    checked = floats("same", same)
+    if (seen := _seen(same)) is not None and not np.isin(seen, (-1, 1)).all():
+        _require("same", "from 0 to 1, or all ±1", seen, (seen >= 0) & (seen <= 1))
+    checked = jnp.where(checked == -1, 0, checked)
+    return jnp.where((checked < 0) | (checked > 1), jnp.nan, checked)
+
+
+def number(name: str, value: Any, need: Literal["finite", "at least 0", "above 0"]) -> Any:
+    """One number, which may be traced, as a learned temperature is."""
+    if np.size(value) != 1:
+        raise ValueError(f"`{name}` must be one number, but has shape {np.shape(value)}")
+    if (seen := _seen(value)) is not None:
+        seen = seen.astype(float)
+        bounds = {"finite": True, "at least 0": seen >= 0, "above 0": seen > 0}
+        _require(name, "finite", seen, np.isfinite(seen))
+        _require(name, need, seen, np.asarray(bounds[need]))
+    return jnp.reshape(value, ()) if np.ndim(value) else value

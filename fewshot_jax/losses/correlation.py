@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays, _values
+from fewshot_jax.losses import _arrays
 from fewshot_jax.losses._arrays import AxisName, dot, gram
 
 
@@ -56,31 +56,31 @@ def _by_rows(f: Array, g: Array, rows: _Rows, scale: Array, center: bool) -> Arr
 
 
 def _hscore(
-    views: Sequence[Array],
+    sides: Sequence[Array],
     center: bool,
     ddof: int,
     weights: ArrayLike | None,
     axis_name: AxisName,
     nested: bool = False,
 ) -> Array:
-    """The H-score summed over all pairs of views, from one second moment a view."""
-    n, k = views[0].shape
+    """The H-score summed over all pairs of sides, from one second moment a side."""
+    n, k = sides[0].shape
     if weights is None:
-        rows = _Rows(jnp.ones((n, 1), views[0].dtype), axis_name)
+        rows = _Rows(jnp.ones((n, 1), sides[0].dtype), axis_name)
     else:
-        rows = _Rows(_values.row_weights(weights, "f", views[0])[:, None], axis_name)
-        views = [jnp.where(rows.weights == 0, 0, view) for view in views]
-    scale = rows.moment_scale(_values.number("ddof", ddof, "at least 0"))
+        rows = _Rows(_arrays.row_weights(weights, "f", sides[0])[:, None], axis_name)
+        sides = [jnp.where(rows.weights == 0, 0, side) for side in sides]
+    scale = rows.moment_scale(_arrays.number("ddof", ddof, "at least 0"))
     if k > n and axis_name is None and not nested:
-        pairs = itertools.combinations(views, 2)
+        pairs = itertools.combinations(sides, 2)
         return jnp.sum(jnp.array([_by_rows(f, g, rows, scale, center) for f, g in pairs]))
-    centred = [rows.centred(view) for view in views]
-    scaled = [view * scale for view in (centred if center else views)]
+    centred = [rows.centred(side) for side in sides]
+    scaled = [side * scale for side in (centred if center else sides)]
     # Column i is in k − i of the nested prefixes; a pair of columns is in as many as the later one.
     prefixes = jnp.arange(k, 0, -1) if nested else jnp.ones(k)
 
     cross = sum(rows.mean(f * g) for f, g in itertools.combinations(centred, 2)) * prefixes
-    moments = [rows.everywhere(gram(view.T)) for view in scaled]
+    moments = [rows.everywhere(gram(side.T)) for side in scaled]
     overlap = sum(f * g for f, g in itertools.combinations(moments, 2))
     return jnp.sum(cross) - jnp.sum(overlap * jnp.minimum(prefixes[:, None], prefixes)) / 2
 
@@ -164,7 +164,7 @@ def label_hscore(
     0.5
     """
     f, table = _arrays.same_width(f=f, table=table)
-    labels = _arrays.per_row("labels", _values.table_rows(labels, len(table), weights), "f", f)
+    labels = _arrays.per_row("labels", _arrays.table_rows(labels, len(table), weights), "f", f)
     g = table.at[labels].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     return _hscore([f, g], center, ddof, weights, axis_name, nested)
 
@@ -181,16 +181,16 @@ def two_view_hscore(
 ) -> Array:
     """The H-score as a siamese objective: `a` and `b` (n, k) embed two examples of each class.
 
-    One encoder makes both views, so each pair counts in both orders and the moments are pooled.
+    One encoder makes both sides, so each pair counts in both orders and the moments are pooled.
 
     >>> round(float(two_view_hscore([[1.0], [-1.0]], [[1.0], [-1.0]], ddof=0)), 4)
     0.5
     """
     a, b = _arrays.same_shape(a=a, b=b)
     if weights is not None:
-        weights = jnp.tile(_values.row_weights(weights, "a", a), 2)
-    views = [jnp.concatenate([a, b]), jnp.concatenate([b, a])]
-    return _hscore(views, center, ddof, weights, axis_name, nested)
+        weights = jnp.tile(_arrays.row_weights(weights, "a", a), 2)
+    sides = [jnp.concatenate([a, b]), jnp.concatenate([b, a])]
+    return _hscore(sides, center, ddof, weights, axis_name, nested)
 
 
 def multimodal_hscore(

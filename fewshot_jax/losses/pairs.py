@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays, _values
+from fewshot_jax.losses import _arrays
 from fewshot_jax.losses._arrays import AxisName, masked_mean
 from fewshot_jax.losses.distances import squared_l2_by_products
 
@@ -23,12 +23,12 @@ def siamese_loss(logits: ArrayLike, same: ArrayLike, *, axis_name: AxisName = No
     logits, given = _arrays.floats("logits", logits), _arrays.floats("same", same)
     with _arrays.needing("the same shape", logits=logits, same=given):
         chex.assert_equal_shape([logits, given])
-    each = optax.losses.sigmoid_binary_cross_entropy(logits, _values.sameness(same))
+    each = optax.losses.sigmoid_binary_cross_entropy(logits, _arrays.sameness(same))
     return _arrays.batch_mean(each, axis_name)
 
 
 def _intrusion(squared: Array, margin: float) -> Array:
-    margin = _values.number("margin", margin, "at least 0")
+    margin = _arrays.number("margin", margin, "at least 0")
     return jnp.maximum(margin - _arrays.safe_sqrt(squared), 0) ** 2
 
 
@@ -43,7 +43,7 @@ def contrastive_loss(
     1.0625
     """
     a, b = _arrays.same_shape(a=a, b=b)
-    same = _arrays.per_row("same", _values.sameness(same), "a", a)
+    same = _arrays.per_row("same", _arrays.sameness(same), "a", a)
     squared = jnp.sum((a - b) ** 2, 1)
     each = same * squared + (1 - same) * _intrusion(squared, margin)
     return _arrays.batch_mean(each, axis_name) / 2
@@ -65,7 +65,7 @@ def all_pairs_siamese_loss(
     >>> round(float(all_pairs_siamese_loss(jnp.zeros((3, 3)), [0, 0, 1])), 4)
     0.6931
     """
-    logits, labels = _values.labelled_batch(logits, labels, axis_name, "logits")
+    logits, labels = _arrays.labelled_batch(logits, labels, axis_name, "logits")
     need = "shapes (n, n) and (n,)" + ("" if axis_name is None else " over all devices")
     with _arrays.needing(need, logits=logits, labels=labels):
         chex.assert_shape(logits, (len(labels), len(labels)))
@@ -81,7 +81,7 @@ def all_pairs_contrastive_loss(
     >>> float(all_pairs_contrastive_loss([[0.0], [2.0], [7.0]], [0, 0, 1]))
     1.0
     """
-    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
+    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
     squared = squared_l2_by_products(embeddings)
     return _balanced(squared, _intrusion(squared, margin), labels) / 2
 
@@ -110,8 +110,8 @@ def triplet_loss(
     """
     if mining not in ("hard", "semihard"):
         raise ValueError(f"`mining` must be 'hard' or 'semihard', but is {mining!r}")
-    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
-    margin = _values.number("margin", margin, "at least 0")
+    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
+    margin = _arrays.number("margin", margin, "at least 0")
     mine = _batch_hard if mining == "hard" else _semihard
     return mine(embeddings, *_arrays.pair_masks(labels), margin)
 

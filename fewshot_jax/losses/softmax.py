@@ -6,7 +6,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses import _arrays, _values
+from fewshot_jax.losses import _arrays
 from fewshot_jax.losses._arrays import AxisName, masked_mean
 from fewshot_jax.losses.distances import cosine_similarity, squared_l2_by_products
 
@@ -28,7 +28,7 @@ def prototypical_loss(
     0.6931
     """
     support, queries = _arrays.same_width(support=support, queries=queries)
-    known, asked = _values.class_labels(support_labels=support_labels, query_labels=query_labels)
+    known, asked = _arrays.class_labels(support_labels=support_labels, query_labels=query_labels)
     _arrays.per_row("support_labels", known, "support", support)
     _arrays.per_row("query_labels", asked, "queries", queries)
     support, known, queries, asked = _arrays.gathered((support, known, queries, asked), axis_name)
@@ -58,8 +58,8 @@ def supervised_contrastive_loss(
     >>> round(float(supervised_contrastive_loss([[1.0], [1.0], [1.0]], [0, 0, 1])), 4)
     0.6931
     """
-    embeddings, labels = _values.labelled_batch(embeddings, labels, axis_name)
-    logits = cosine_similarity(embeddings) / _values.number("temperature", temperature, "above 0")
+    embeddings, labels = _arrays.labelled_batch(embeddings, labels, axis_name)
+    logits = cosine_similarity(embeddings) / _arrays.number("temperature", temperature, "above 0")
     positive, _ = _arrays.pair_masks(labels)
     count = positive.sum(1, dtype=logits.dtype)
     others = jnp.where(jnp.eye(len(labels), dtype=bool), -1e30, logits)
@@ -85,10 +85,10 @@ def cosine_softmax_loss(
     0.6931
     """
     embeddings, vectors = _arrays.same_width(embeddings=embeddings, class_vectors=class_vectors)
-    labels = _values.table_rows(labels, len(vectors))
+    labels = _arrays.table_rows(labels, len(vectors))
     _arrays.per_row("labels", labels, "embeddings", embeddings)
-    scale = _values.number("scale", scale, "above 0")
-    margin = _values.number("margin", margin, "finite")
+    scale = _arrays.number("scale", scale, "above 0")
+    margin = _arrays.number("margin", margin, "finite")
     own = labels[:, None] == jnp.arange(len(vectors))
     logits = scale * (cosine_similarity(embeddings, vectors) - margin * own)
     each = optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)

@@ -57,12 +57,12 @@ def _overridden(layer: nn.Module, **attributes: Any) -> Iterator[None]:
 
 
 class _Mode(NamedTuple):
-    """A Flax interceptor that makes stock layers follow `train`, unless they are frozen."""
+    """Makes stock layers follow `train`, unless they are frozen."""
 
     train: bool
     rows: TrainingRows | None
 
-    def __call__(self, call: Any, arguments: Any, options: Any, context: Any) -> Any:
+    def intercept(self, call: Any, arguments: Any, options: Any, context: Any) -> Any:
         layer = context.module
         if context.method_name == "__call__":
             if isinstance(layer, nn.BatchNorm):
@@ -129,7 +129,7 @@ def in_mode(
             bound.apply_defaults()
             return run(*bound.args, **bound.kwargs)
 
-    with nn.intercept_methods(_Mode(train, rows)):
+    with nn.intercept_methods(_Mode(train, rows).intercept):
         return call() if is_ours(module) else with_fast_layers(call)
 
 

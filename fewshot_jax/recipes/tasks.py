@@ -93,7 +93,7 @@ def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
         )
 
     if recipe.unlabelled:
-        sample = samplers.views(len(data), size, recipe.examples, recipe.seed)
+        sample = samplers.augmented_copies(len(data), size, recipe.examples, recipe.seed)
     elif recipe.loss in ("pair", "contrastive"):
         sample = samplers.pairs(data, size, recipe.pairs, recipe.copies, orientations, recipe.seed)
     else:

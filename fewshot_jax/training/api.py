@@ -36,10 +36,11 @@ def _whole_number(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def _usable(labels: np.ndarray) -> np.ndarray:
+def _numbered(labels: np.ndarray) -> np.ndarray:
     """Names, and numbers too wide for JAX, become their places in sorted order."""
-    narrow = jax.dtypes.canonicalize_dtype(labels.dtype) if labels.dtype.kind in "iu" else None
-    if labels.dtype.kind in "OUS" or (narrow and (labels.astype(narrow) != labels).any()):
+    kind = labels.dtype.kind
+    too_wide = kind in "iu" and (labels.astype(jax.dtypes.result_type(labels)) != labels).any()
+    if kind in "OUS" or too_wide:
         return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
     return labels
 
@@ -128,7 +129,7 @@ def train(
     else:
         size = min(size, count)
         sample = samplers.full_batches(count, size, seed)
-    labels = jax.tree.map(_usable, labels)
+    labels = jax.tree.map(_numbered, labels)
     if isinstance(loss, LabelHScore | LogLoss):
         _require_classes(labels, loss)
     optimizer = optimizer or optax.adamw(optim.warmup_and_decay(_DEFAULT_RATE, steps))

@@ -47,7 +47,7 @@ def replicate(tree: Tree) -> Tree:
     return _placer()(tree, np.zeros(jax.local_device_count(), np.int32))
 
 
-def kept(tree: Tree) -> Tree:
+def snapshot(tree: Tree) -> Tree:
     """A copy of replicated arrays that outlives the next step, and stays on an accelerator."""
     if backend.is_cpu():
         return jax.tree.map(np.array, tree)

@@ -15,10 +15,11 @@ import optax
 from fewshot_jax._runtime import backend, storage
 from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data import rows
+from fewshot_jax.data.dataset import LazyImages
 from fewshot_jax.training import devices, step
 from fewshot_jax.training.task import Task, feed
 
-_SAMPLED_STEPS = 1000
+_SAMPLED_STEPS, _SAMPLED_LAZY_ROWS, _SAMPLED_BYTES = 1000, 256, 1 << 30
 _DIGESTS = {
     "data": "`inputs` or `labels` hold other numbers",
     "variables": "`variables` hold other numbers",
@@ -30,9 +31,11 @@ def _digest(tree: Any) -> str:
     """Of every array's numbers. A huge or lazy array is sampled, since reading it all is slow."""
     sampled = {}
     for number, leaf in enumerate(jax.tree.leaves(tree)):
-        leaf = leaf if hasattr(leaf, "__len__") and getattr(leaf, "ndim", 1) else np.ravel(leaf)
-        gigabytes = getattr(leaf, "nbytes", len(leaf) << 22) >> 30
-        sampled[str(number)] = np.asarray(leaf[:: max(gigabytes, 1)])
+        if isinstance(leaf, LazyImages):
+            sampled[str(number)] = leaf[:: max(len(leaf) // _SAMPLED_LAZY_ROWS, 1)]
+        else:
+            array = np.atleast_1d(leaf)
+            sampled[str(number)] = array[:: max(array.nbytes // _SAMPLED_BYTES, 1)]
     return storage.digest("", sampled)[:12]
 
 
@@ -47,7 +50,7 @@ def _program(function: Callable[..., Any], *arguments: Any) -> tuple[str, Any]:
 def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """Only the gradient shows a `stop_gradient` or a custom rule."""
 
-    def total(*arguments: Any) -> tuple[jax.Array, Any]:
+    def total(*arguments: Any) -> tuple[Any, Any]:
         outputs = function(*arguments)
         return sum(jnp.abs(x).astype(jnp.float32).sum() for x in jax.tree.leaves(outputs)), outputs
 

@@ -158,8 +158,9 @@ def fit(
                 values = {name: float(total / count) for name, total in totals.items() if count}
                 state = state._replace(totals=devices.replicate(zero_totals))
                 if validating and devices.is_primary():
-                    weights = devices.kept(state.weights)
-                    values |= (scores := validation.scores(weights))
+                    weights = devices.snapshot(state.weights)
+                    scores = validation.scores(weights)
+                    values |= scores
                     score = np.nan_to_num(np.float32(next(iter(scores.values()))), nan=-1e38)
                     if validation.keep_best and score > best_score:
                         best, best_score = weights, score
@@ -185,20 +186,21 @@ def fit(
                 saved_at = time.monotonic()
             if stop:
                 devices.any_host(stop)  # No host leaves before the checkpoint is whole.
-                again = (
-                    "Make the same call" if stage.keeps_last_step else "Add --resume to the command"
-                )
-                message = f"Stopped and saved at step {step}. {again} to go on."
-                number = signals[0] if signals else signal.SIGTERM
-                raise Interrupted(
-                    message if stage.checkpoints else f"Stopped at step {step}.", number
-                )
+                raise Interrupted(_stopped(stage, step), signals[0] if signals else signal.SIGTERM)
 
-    kept = validation.keep_best and validation.every
-    final: Any = jax.device_get(best if kept else state.weights)
-    final = devices.from_primary(final) if kept else final
+    if validation.keep_best and validation.every:
+        final: Any = devices.from_primary(jax.device_get(best))  # Only the first host validates.
+    else:
+        final = jax.device_get(state.weights)
     _require_finite(final, task.steps)
     return final, seconds()
+
+
+def _stopped(stage: Stage, step: int) -> str:
+    if not stage.checkpoints:
+        return f"Stopped at step {step}."
+    again = "Make the same call" if stage.keeps_last_step else "Add --resume to the command"
+    return f"Stopped and saved at step {step}. {again} to go on."
 
 
 def _due(span: range, period: int, last: int) -> bool:

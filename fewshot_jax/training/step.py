@@ -211,12 +211,14 @@ def init_state(method: Method, inputs: Any, labels: Any, seed: Array | int) -> S
 
 
 @jax.custom_vjp
-def _shared(params: Any) -> Any:
+def _with_mean_gradient(params: Any) -> Any:
     """Gathering the features sums every device's copy of the gradient; this takes their mean."""
     return params
 
 
-_shared.defvjp(lambda params: (params, None), lambda _, g: (jax.lax.pmean(g, devices.AXIS),))
+_with_mean_gradient.defvjp(
+    lambda params: (params, None), lambda _, g: (jax.lax.pmean(g, devices.AXIS),)
+)
 
 
 def objective(
@@ -246,7 +248,7 @@ def objective(
     def value(params: Any) -> tuple[Array, tuple[Weights, Metrics]]:
         # Features are small. With all of them on every device, any loss is the global batch's.
         if method.by_device:
-            now = weights.with_trained(_shared(params))
+            now = weights.with_trained(_with_mean_gradient(params))
             features, variables = apply_module(method, now.variables, inputs, own, key)
             features = unpadded(jax.lax.all_gather(features, devices.AXIS, tiled=True))
         else:

@@ -107,7 +107,7 @@ _ACCELERATOR_READS_AHEAD = 2
 _RESIDENT_SHARE = 0.25  # of a device's memory
 
 
-def _describe(task: Task, span: range, length: int) -> tuple[np.ndarray, Any]:
+def _packed_batches(task: Task, span: range, length: int) -> tuple[np.ndarray, Any]:
     """Batches as (steps, fields, rows), and their labels. Padding has weight zero.
 
     Only a CPU gets padding steps, which it skips; they save it a second compilation.
@@ -131,11 +131,14 @@ def feed(task: Task, spans: Sequence[range], length: int) -> Iterator[tuple[Any,
     ):
         resident = devices.replicate(task.inputs)
         for span in spans:
-            yield (resident, *_describe(task, span, length)), np.zeros((local, len(span)), np.uint8)
+            yield (
+                (resident, *_packed_batches(task, span, length)),
+                np.zeros((local, len(span)), np.uint8),
+            )
         return
 
     def read(span: range) -> tuple[Any, Any]:
-        packed, labels = _describe(task, span, length)
+        packed, labels = _packed_batches(task, span, length)
         own = packed[: len(span), 0, devices.host_rows(packed.shape[2])].ravel()
 
         def by_device(leaf: Any) -> np.ndarray:

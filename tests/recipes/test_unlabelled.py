@@ -70,7 +70,7 @@ def test_refusals(fewshot, tmp_path, count, flags, message):
 
 
 def test_each_image_comes_twice_an_epoch_with_other_jitter():
-    sample = samplers.views(12, 8, 2, seed=0)
+    sample = samplers.augmented_copies(12, 8, 2, seed=0)
     batches = [sample(step) for step in range(3)]
     assert sorted(np.concatenate([batch.rows[:4] for batch in batches])) == list(range(12))
     for batch in batches:

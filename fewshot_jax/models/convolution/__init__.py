@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.models.convolution import transforms
-from fewshot_jax.models.convolution.patches import Padding, Pair, shifted, unfolded
 from fewshot_jax.models.convolution.pooling import max_pool, max_pool_batch_first
+from fewshot_jax.models.convolution.products import Padding, Pair, shifted, unfolded
 from fewshot_jax.models.convolution.transforms import Axis, Method, transformed
 
 Layout = Literal["NHWC", "HWNC"]
@@ -127,7 +127,7 @@ def _rewritten(program: Any) -> Any:
     return program.replace(eqns=equations)
 
 
-def _replacement(equation: JaxprEqn) -> Callable[..., Array] | None:
+def _replacement(equation: Any) -> Callable[..., Array] | None:
     """Our function for this operation, if we have one."""
     name, options = equation.primitive.name, equation.params
     if name not in ("reduce_window_max", "conv_general_dilated"):
