@@ -9,10 +9,10 @@ import numpy as np
 from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from experiments import dependence
 from experiments.lab import NOT_MEASURED, Lab, Outputs, Record
 from fewshot_jax import MCRClassifier
 from fewshot_jax.data.settings import Preprocessing
@@ -70,32 +70,51 @@ def measure(name: str, seeds: dict[int, int]) -> Record:
     models = [MCRClassifier(), make_pipeline(StandardScaler(), peer) if mixed else peer]
     members = [np.flatnonzero(y == label) for label in np.unique(y)]
 
-    def accuracies(rows: int, seed: int) -> list[float]:
+    def scores(rows: int, seed: int) -> list[list[float]]:
+        """The accuracies of both models, and then their log-losses."""
         rng = np.random.default_rng([rows, seed])
         train = np.concatenate([rng.permutation(each)[:rows] for each in members])
         test = rng.permutation(np.setdiff1d(np.arange(len(y)), train))[:_TEST_ROWS]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            return [model.fit(x[train], y[train]).score(x[test], y[test]) for model in models]
+            chances = [model.fit(x[train], y[train]).predict_proba(x[test]) for model in models]
+        classes = np.unique(y)
+        return [
+            [np.mean(classes[each.argmax(1)] == y[test]) for each in chances],
+            [log_loss(y[test], each, labels=classes) for each in chances],
+        ]
 
     return {
-        str(rows): np.mean([accuracies(rows, seed) for seed in range(count)], 0).tolist()
+        str(rows): np.mean([scores(rows, seed) for seed in range(count)], 0).tolist()
         for rows, count in seeds.items()
         if rows < min(map(len, members))
     }
 
 
+def _toy_scores() -> list[float]:
+    return np.ravel([*measure("wine", {5: 1}).values(), *measure("iris", {5: 1}).values()]).tolist()
+
+
 def build(lab: Lab) -> Outputs:
     names, seeds = lab.some(list(SETS)), {1: 1, 5: 1} if lab.smoke else SEEDS
-    code = partial(dependence.source, "mcr/*.py", "estimators/classifier.py")
-    found = lab.stored(
-        "few-rows", [names, seeds], lambda: {name: measure(name, seeds) for name in names}, code
-    )
 
-    def cell(name: str, rows: int) -> str:
-        pair = found[name].get(str(rows), ()) if found else None
-        return NOT_MEASURED if pair is None else " / ".join(f"{100 * each:.1f}" for each in pair)
+    def measure_all() -> Record:
+        return {name: measure(name, seeds) for name in names}
 
-    table = [[name, *(cell(name, rows) for rows in seeds)] for name in names]
-    return {"few-rows": Table("", ["rows a class", *(f"{rows:,}" for rows in seeds)], table)}
+    found = lab.stored("few-rows", [names, seeds], measure_all, _toy_scores)
+
+    def table(kind: int, shown: Callable[[float], str]) -> Table:
+        def cell(name: str, rows: int) -> str:
+            if not found:
+                return NOT_MEASURED
+            both = found[name].get(str(rows))
+            return " / ".join(map(shown, both[kind])) if both else ""
+
+        cells = [[name, *(cell(name, rows) for rows in seeds)] for name in names]
+        return Table("", ["rows a class", *(f"{rows:,}" for rows in seeds)], cells)
+
+    return {
+        "few-rows": table(0, lambda accuracy: f"{100 * accuracy:.1f}"),
+        "few-rows-log-loss": table(1, lambda loss: f"{loss:.2f}"),
+    }

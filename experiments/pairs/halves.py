@@ -1,7 +1,7 @@
 """The left and right halves of MNIST digits: the sum of 50 correlations on the test set."""
 
 import time
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from experiments import dependence
 from experiments.lab import Lab, Outputs, Record, mean_over_seeds
 from fewshot_jax import MaximalCorrelation, losses, optim, train
 from fewshot_jax.data.settings import Preprocessing
@@ -124,8 +123,23 @@ def measure(name: str, seed: int, smoke: bool) -> Record:
     return {"total": found, "seconds": time.monotonic() - began}
 
 
+@cache
+def _toy_total(name: str) -> list[float]:
+    """The row's method with a tiny network, on halves that mirror each other under noise."""
+    _, network, steps = _ROWS[name]
+    rng = np.random.default_rng(0)
+    images = rng.integers(0, 100, (300, 28, 28), np.uint8)
+    images += images[:, :, ::-1] // 2
+    if steps:
+        embed = _learn(images, network.clone(hidden=(8,), features=4), 4, 0)
+        pair, sides = MaximalCorrelation(2, shrinkage=0), embed(images)
+    else:
+        pair = MaximalCorrelation(2, hidden_layer_sizes=(8,) if network else (), max_steps=4)
+        sides = halves(images)
+    return [pair.fit(*sides).score(*sides)]
+
+
 def build(lab: Lab) -> Outputs:
-    files = "mcr/pairs.py", "estimators/learned.py", "../experiments/pairs/halves.py"
     rows = []
     for name, (title, network, steps) in _ROWS.items():
         runs = lab.repeated(
@@ -133,7 +147,7 @@ def build(lab: Lab) -> Outputs:
             1 if name == "linear" else 3,
             [str(network), steps],
             partial(measure, name, smoke=lab.smoke),
-            partial(dependence.source, *files),
+            partial(_toy_total, name),
         )
         rows.append([title, mean_over_seeds(runs, "total", 2), str(len(runs))])
     return {"halves": Table("", ["method", "sum of 50 test correlations", "seeds"], rows)}

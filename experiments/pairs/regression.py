@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from sklearn import datasets
@@ -14,7 +14,6 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from experiments import dependence
 from experiments.lab import Lab, Outputs, Record, mean_over_seeds
 from fewshot_jax import MCRRegressor
 from fewshot_jax.reporting.tables import Table
@@ -74,10 +73,14 @@ def measure(name: str, seed: int) -> Record:
     return found
 
 
+@cache
+def _toy_predictions() -> list[float]:
+    x, y = _synthetic("uneven", 200, 0)
+    models = MCRRegressor(), MCRRegressor(hidden_layer_sizes=8, max_steps=10)
+    return np.ravel([model.fit(x, y).predict_interval(x[:3]) for model in models]).tolist()
+
+
 def build(lab: Lab) -> Outputs:
-    code = partial(
-        dependence.source, "mcr/*.py", "estimators/regressor.py", "estimators/learned.py"
-    )
     columns = {
         "ridge": 3,
         "mlp": 3,
@@ -89,7 +92,9 @@ def build(lab: Lab) -> Outputs:
     rows = []
     for number, name in enumerate(lab.some(list(_SETS))):
         seeds = 10 if "diabetes" in name else 4
-        runs = lab.repeated(f"regression-{number}", seeds, name, partial(measure, name), code)
+        runs = lab.repeated(
+            f"regression-{number}", seeds, name, partial(measure, name), _toy_predictions
+        )
         rows.append([name, *(mean_over_seeds(runs, *column) for column in columns.items())])
     header = ["data", "`RidgeCV`", "`MLPRegressor`", "ours, linear", "ours, network"]
     return {"regression": Table("", [*header, "linear covers, %", "network covers, %"], rows)}

@@ -167,6 +167,8 @@ class MaximalCorrelation(
                 "MaximalCorrelation requires y to be passed, but the target y is None"
             )
         names = list(getattr(Y, "columns", []))
+        if isinstance(Y, list | tuple):  # NumPy would turn the numbers beside text into text.
+            Y = np.array(Y, object)
         Y = check_array(Y, input_name="Y", dtype=None, ensure_2d=False)
         if len(Y) != count:
             raise FewshotError(f"X has {count} rows and Y has {len(Y)}, but they must be paired")

@@ -31,7 +31,10 @@ def held_out_folds(groups: Groups, wanted: int, rng: np.random.RandomState) -> l
             f"X has {count} sample(s), but at least {MIN_GROUPS} are needed to hold some out"
         )
     folds = groups.folds(max(FOLDS, count // _MAX_FOLD_ROWS), rng)
-    needed = np.searchsorted(np.cumsum(np.bincount(folds)), min(wanted, count)) + 1
+    sizes = np.bincount(folds)
+    if count - sizes.max() < FOLDS:
+        raise FewshotError(f"`groups` leaves only {count - sizes.max()} row(s) beside its largest")
+    needed = np.searchsorted(np.cumsum(sizes), min(wanted, count)) + 1
     return [folds == fold for fold in range(needed)]
 
 

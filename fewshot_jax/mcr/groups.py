@@ -81,7 +81,8 @@ def checked_groups(groups: Any, count: int) -> np.ndarray:
     if np.shape(groups) != (count,):
         raise FewshotError(f"`groups` has shape {np.shape(groups)}, but there are {count} rows")
     names = np.asarray(groups)
-    if any(name is None or name != name for name in names.tolist()):
+    # NaN and pandas' NA do not equal themselves.
+    if any(name is None or (name == name) is not True for name in names.tolist()):
         raise FewshotError("`groups` has missing values")
     return np.unique(names, return_inverse=True)[1]
 

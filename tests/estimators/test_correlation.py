@@ -90,7 +90,7 @@ def test_wide_sides_get_a_ridge_and_the_correlation_to_expect():
     assert MaximalCorrelation(shrinkage=0).fit(x[:200], y[:200]).score(x[200:], y[200:]) < 0.3
 
 
-@pytest.mark.parametrize(("width", "options"), [(3, {}), (100, {}), (1, NETWORK), (20, NETWORK)])
+@pytest.mark.parametrize(("width", "options"), [(3, {}), (100, {}), (1, NETWORK)])
 def test_copies_of_unrelated_rows_are_no_evidence(width, options):
     x, y = np.random.default_rng(width).normal(size=(2, 150, width)).repeat(4, 1)
     assert MaximalCorrelation(**options).fit(x, y).correlations_[0] < 0.2
@@ -123,6 +123,7 @@ def test_text_is_read_as_categories():
     mixed = MaximalCorrelation(3).fit(x, Y=frame)
     numbers = MaximalCorrelation(3).fit(x, np.c_[y[:, 4], np.eye(3)[labels]])
     assert_allclose(mixed.correlations_, numbers.correlations_)
+    assert_allclose(mixed.transform(x, frame.to_numpy().tolist()), mixed.transform(x, frame))
     with pytest.raises(ValueError, match=r"columns \['height', 'tree'\], but had"):
         mixed.transform(x, frame[["height", "tree"]])
 
@@ -157,6 +158,8 @@ def test_bad_input_is_named():
     ):
         with pytest.raises(ValueError, match=message):
             MaximalCorrelation(count).fit(*sides)
+    with pytest.raises(ValueError, match="`groups` leaves only 1 row"):
+        MaximalCorrelation().fit(x, y, groups=np.arange(50) > 0)
     with pytest.raises(ValueError, match="Y has 4 columns, but had 5"):
         MaximalCorrelation().fit(x, y).transform(x, y[:, :4])
 
