@@ -22,7 +22,7 @@ from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectra
 from fewshot_jax.mcr.groups import checked_groups, find_groups
 
 _WEIGHT_DECAY, _ITERATIONS = 0.1, 100
-_COLUMNS_A_DIMENSION = 3  # Where there are more, the further ones repeat what the others say.
+_TYPICAL_ROWS = 300  # With this many, the ridge is in proportion to the columns' redundancy.
 _CURVATURE = 0.02  # of the cross-entropy near its minimum, as a share of that at zero
 
 
@@ -46,14 +46,19 @@ def _calibrated(data: rows.Labelled, model: mcr.LabelModel) -> LinearMap:
 def _penalty(data: rows.Labelled, spectrum: Spectrum) -> float:
     """The ridge on the logits: a prior that weights are of size 1 in units of the noise."""
     variances, directions = spectrum
-    total = variances.sum()
-    between = data.prior @ np.sum((data.class_means @ directions) ** 2, 1)
-    # The variance within classes. The total variance counts as one more observation of it.
-    within = (data.count * (total - between) + total) / (max(data.count - len(data.prior), 0) + 1)
-    # The effective dimension is total² / tr Σ². Sampling adds total² / n to the divisor.
-    concentration = np.sum(variances**2) / max(total**2, 1e-300) - 1 / data.count
-    columns = min(len(data.spread), _COLUMNS_A_DIMENSION / max(concentration, 1e-12))
-    return min(within, total) / max(columns, 1) / data.count
+    if not len(variances):
+        return 0.0
+    count, columns = data.count, len(data.spread)
+    means = np.sqrt(data.prior)[:, None] * data.class_means @ directions
+    # The covariance within classes. The total covariance counts as one more observation of it.
+    freedom = max(count - len(data.prior), 0) + 1
+    within = ((count + 1) * np.diag(variances) - count * means.T @ means) / freedom
+    noise = min(np.trace(within), variances.sum()) / columns
+    # Columns that move together, as pixels do, are fewer in effect: (tr Σ)² / tr Σ², once the part
+    # that sampling adds is taken off. They need a larger ridge, and more so with more rows.
+    redundancy = columns * (np.sum(within**2) / np.trace(within) ** 2 - 1 / freedom)
+    growth = np.sqrt(count / _TYPICAL_ROWS)
+    return noise * (1 + max(redundancy - 1, 0) * growth) / count
 
 
 def _refined(data: rows.Labelled, spectrum: Spectrum) -> LinearMap:
