@@ -37,23 +37,24 @@ def defaults(settings: Any) -> dict[str, Any]:
     return found
 
 
-def _scribbles() -> np.ndarray:
+def scribbles(folder: str) -> Path:
+    """Write a toy data set of 12 classes of 6 drawings."""
     rng, images = np.random.default_rng(0), []
     for points in rng.uniform(6, 34, (12, 1, 5, 2)) + rng.normal(0, 2, (12, 6, 5, 2)):
         for hand in points:
             images.append(Image.new("L", (40, 40), 255))
             ImageDraw.Draw(images[-1]).line(hand.ravel().tolist(), 0, 2)
-    return np.stack([np.asarray(image) for image in images])
+    np.savez(path := Path(folder, "toy.npz"), images=np.array(images), labels=np.arange(72) // 6)
+    return path
 
 
 @functools.cache
 def _toy_run(recipe: Recipe) -> list[float]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-        images, data, folder = _scribbles(), Path(scratch, "toy.npz"), Path(scratch, "run")
-        np.savez(data, images=images, labels=np.arange(len(images)) // 6)
+        data, folder = scribbles(scratch), Path(scratch, "run")
         train(recipe, data, folder)
         model = fewshot_jax.load_model(folder)
-        some = images[::24]
+        some = np.load(data)["images"][::24]
         answers = (
             model.predict_proba(some).max(1) if model.is_classifier else model.scores(some, some)
         )

@@ -63,11 +63,11 @@ def also_on_digits(folder: Path) -> dict[str, Any]:
     }
 
 
-def evaluation(model: Model) -> dict[str, Any]:
+def evaluation(model: Model, dataset: str | Path = "omniglot") -> dict[str, Any]:
     """The results of `eval-oneshot`."""
     with tempfile.TemporaryDirectory() as folder:
         options = RunOptions(Path(folder), report=False)
-        results = evaluate_oneshot(model, open_source("omniglot"), Evaluation(), options)
+        results = evaluate_oneshot(model, open_source(dataset), Evaluation(), options)
     for protocol in (*results["verification"].values(), *results["open_set"].values()):
         del protocol["roc"]
     return {key: value for key, value in results.items() if key not in ("data", "folder")}

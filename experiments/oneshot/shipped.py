@@ -1,6 +1,6 @@
 """The shipped encoder's own figures, for its model card."""
 
-from functools import partial
+import tempfile
 
 from experiments import dependence
 from experiments.lab import Lab, Outputs
@@ -10,12 +10,24 @@ from fewshot_jax.reporting.plots import line_plot, ways_panels
 from fewshot_jax.reporting.tables import oneshot_tables
 
 
+def behaviour() -> list[float]:
+    """The same figures, on a toy data set."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = measures.evaluation(load_model(), dependence.scribbles(scratch))
+    [pairs], [galleries] = found["verification"].values(), found["open_set"].values()
+    rates = "auroc", "calibration_error", "true_accept_rate", "false_accept_rate"
+    return [
+        *(cell["mean"] for cell in found["by_ways"]["12"]["unstructured"].values()),
+        pairs["accuracy"]["mean"],
+        pairs["auroc"],
+        *(galleries[name] for name in rates),
+    ]
+
+
 def build(lab: Lab) -> Outputs:
     model = load_model()
-    code = partial(dependence.source, "evaluation/*.py", "open_set/*.py", "data/images/ink.py")
-    if not (
-        found := lab.stored("shipped", model.fingerprint, lambda: measures.evaluation(model), code)
-    ):
+    found = lab.stored("shipped", model.fingerprint, lambda: measures.evaluation(model), behaviour)
+    if not found:
         return {}
     names = ("official", "splits", "ways", "unknown")
     tables: Outputs = {

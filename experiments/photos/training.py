@@ -42,9 +42,22 @@ def measure(recipe: BackboneClassifier) -> Record:
     return found
 
 
+def behaviour(recipe: BackboneClassifier) -> list[float]:
+    """Each model's class scores after a toy run on twelve coloured patterns."""
+    rng = np.random.default_rng(0)
+    patterns = rng.uniform(0, 160, (3, 1, 4, 4, 3)) + rng.uniform(0, 95, (3, 4, 4, 4, 3))
+    images = patterns.reshape(12, 4, 4, 3).repeat(24, 1).repeat(24, 2).astype(np.uint8)
+    toy = recipe.updated(steps=2, batch_size=6, precision="float32", seed=0)
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(data := Path(scratch, "toy.npz"), images=images, labels=np.arange(12) // 4)
+        dependence.train(toy, data, Path(scratch, "run"))
+        models = [load_model(Path(scratch, "run", name)) for name in job.file_names(toy).values()]
+    return np.ravel([model.class_scores(model.embed(images[:1])) for model in models]).tolist()
+
+
 def build(lab: Lab) -> Outputs:
     lab = lab if samples.available() and not lab.smoke else lab.without_running()
-    code, rows = partial(dependence.source, "recipes/*backbone.py", *samples.FEATURES), []
+    rows = []
     for name, seeds in SEEDS.items():
         each = [recipes.BACKBONE_MCR[name].updated(seed=seed) for seed in range(seeds)]
         stored = (
@@ -52,7 +65,7 @@ def build(lab: Lab) -> Outputs:
                 f"grocery-{name}-seed{r.seed}",
                 r.flat(),
                 partial(measure, r),
-                code,
+                partial(behaviour, r),
                 dependence.defaults(r),
             )
             for r in each

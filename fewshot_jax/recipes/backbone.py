@@ -78,7 +78,11 @@ def cache(model: Model, data: Dataset, with_crops: bool = False) -> Cached:
     labels, parts, size = data.labels.repeat(1 + crops), [], model.preprocessing.size
     # The tokens are too large for memory. They are written before they are mapped, because a full
     # disk kills a process that writes through a map.
-    with tempfile.TemporaryFile() as file, terminal.progress("embedding", len(data)) as show:
+    with (
+        storage.naming(Path(tempfile.gettempdir())),
+        tempfile.TemporaryFile() as file,
+        terminal.progress("embedding", len(data)) as show,
+    ):
         for first in range(0, len(data), _IMAGES_IN_MEMORY):
             images = data.images[first : first + _IMAGES_IN_MEMORY]
             if crops:
@@ -86,10 +90,9 @@ def cache(model: Model, data: Dataset, with_crops: bool = False) -> Cached:
                 images = np.concatenate(groups)
             features, tokens = frozen.embed_prepared(images)
             parts.append(features)
-            with storage.naming(Path(tempfile.gettempdir())):
-                file.write(tokens.data)
-                file.flush()
+            file.write(tokens.data)
             show(min(first + _IMAGES_IN_MEMORY, len(data)), "")
+        file.flush()
         mapped = np.memmap(file, tokens.dtype, "r", shape=(len(labels), *tokens.shape[1:]))
     on_disk = LazyImages(lambda rows: np.asarray(mapped[rows]), np.arange(len(labels)))
     return Cached(np.concatenate(parts), on_disk, labels, slice(None, None, 1 + crops))

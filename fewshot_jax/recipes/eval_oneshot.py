@@ -27,6 +27,7 @@ from fewshot_jax.training.settings import RunOptions
 
 _STANDARD_WAYS = (2, 5, 6, 10, 15, 16, 20)
 _MAX_IMAGES = 20_000
+_MAX_RAW_SIDE = {"ink": 105, "photo": 48}
 _GALLERIES = 40
 
 
@@ -44,32 +45,31 @@ class _Embedded(NamedTuple):
         return np.asarray(self.raw.images).reshape(len(self.raw), -1)
 
 
-def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
-    """The images for the model, the same ones raw, and a sentence on which they are."""
-    raw_style = Preprocessing(
-        min(max(source.side, 4), 105 if source.kind == "ink" else 48), source.channels
-    )
-    own_style = model.preprocessing.updated(white=source.white or model.preprocessing.white)
-    prepared, raw = (source.load(split, style, stream=True) for style in (own_style, raw_style))
-    wanted, text = raw.counts > 0, ""
+def _without_trained_classes(model: Model, source: Source, data: Dataset) -> tuple[np.ndarray, str]:
+    """A mask of the classes to test on, and a clause on any that the model trained on."""
+    present, seen = data.counts > 0, np.isin(data.class_names, model.class_names)
     # Equal numbers, unlike equal names, mean the same class only within one data set.
-    comparable = (
-        not model.has_numbered_classes or model.training.get("dataset") == Path(source.name).name
+    is_another_set = model.training.get("dataset") != Path(source.name).name
+    if not seen.any() or (model.has_numbered_classes and is_another_set):
+        return present, ""
+    if np.count_nonzero(present & ~seen) >= 2:
+        return present & ~seen, f"; {seen.sum()} classes that the model trained on are left out"
+    return present, (
+        f"; not a one-shot test, if these are the {seen.sum()} classes that trained the model"
     )
-    seen = np.isin(raw.class_names, model.class_names) & comparable
-    if seen.any() and np.count_nonzero(wanted & ~seen) >= 2:
-        wanted, text = (
-            wanted & ~seen,
-            f"; {seen.sum()} classes that the model trained on are left out",
-        )
-    elif seen.any():
-        text = (
-            f"; not a one-shot test, if these are the {seen.sum()} classes that trained the model"
-        )
+
+
+def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
+    """The images prepared for the model, the same ones raw, and a sentence on which they are."""
+    raw_side = min(max(source.side, 4), _MAX_RAW_SIDE[source.kind])
+    for_model = model.preprocessing.updated(white=source.white or model.preprocessing.white)
+    prepared = source.load(split, for_model, stream=True)
+    raw = source.load(split, Preprocessing(raw_side, source.channels), stream=True)
+    wanted, clause = _without_trained_classes(model, source, raw)
     if np.count_nonzero(wanted) < 2:
         raise FewshotError(f"{source.name} has one class; trials need at least 2.")
     prepared, raw = (splits.at_most(data.only(wanted), _MAX_IMAGES) for data in (prepared, raw))
-    return prepared, raw, f"{len(raw):,} images of {len(raw.class_names)} classes{text}"
+    return prepared, raw, f"{len(raw):,} images of {len(raw.class_names)} classes{clause}"
 
 
 def _embed(model: Model, prepared: Dataset, raw: Dataset) -> _Embedded:
@@ -106,7 +106,7 @@ def evaluate_oneshot(
     """Run every protocol that the data allows, and fill the run's folder. Returns the results."""
     if spec.views and spec.views != model.views:
         if model.head != "cosine":
-            raise FewshotError(f"--views needs a cosine head, and {model.name} has {model.head}.")
+            raise FewshotError(f"--views needs a cosine head, which {model.name} lacks.")
         model = replace(model, views=spec.views)
     split = next(
         name for name in ("evaluation", "test", "validation", "train") if name in source.splits

@@ -3,6 +3,7 @@
 Only arrays that must exist are counted, so that nothing is refused which could have run.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from fewshot_jax.errors import FewshotError
 # Before any data is read or any device is known, only what no machine could hold is refused.
 _ANY_MACHINE = 1 << 40
 _ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pairs-contrastive")
+_MATRICES_OF_PAIRS = dict.fromkeys(_ALL_PAIRS, 3) | {"prototypical": 1}
 
 
 def _numbers(
@@ -24,21 +26,25 @@ def _numbers(
     batch, features, loss = settings["batch_size"], settings["features"], settings.get("loss", "")
     kernels, activations = 0, side**2 * width
     for channels, kernel, stride, pool in layers:
-        side = max(-(-(side - (kernel - 1) * (settings["padding"] == "valid")) // stride), 0)
+        trimmed = kernel - 1 if settings["padding"] == "valid" else 0
+        side = max(math.ceil((side - trimmed) / stride), 0)
         kernels += kernel**2 * width * channels
         activations += side**2 * channels
-        side, width = side // (1 + pool), channels
+        side, width = side // 2 if pool else side, channels
     inputs, hidden = side**2 * width, settings["hidden"]
     dense = (inputs + features) * hidden if hidden else inputs * features
-    # Weights come with a gradient and the optimiser's state; activations with a gradient.
+    dense_flags = "--hidden, --features or --size" if hidden else "--features or --size"
+    logits = 0 if "hscore" in loss else table_rows
+    # Whitening finds the eigenvectors of a float64 covariance.
+    whitening = 6 * features**2 if settings.get("whiten") else 0
+    # Weights come with a gradient and the optimiser's state, and activations with a gradient.
     return {
         "--layers": 4 * kernels,
-        f"{'--hidden, ' * bool(hidden)}--features or --size": 4 * dense,
+        dense_flags: 4 * dense,
         "--batch-size, --size or --layers": 2 * batch / devices * (activations + hidden),
-        "--batch-size or --features": 2 * batch * (features + table_rows * ("hscore" not in loss)),
-        "--batch-size": batch**2 * (3 if loss in _ALL_PAIRS else loss == "prototypical"),
-        # Whitening finds the eigenvectors of a float64 covariance.
-        "--features": 4 * table_rows * features + 6 * features**2 * bool(settings.get("whiten")),
+        "--batch-size or --features": 2 * batch * (features + logits),
+        "--batch-size": batch**2 * _MATRICES_OF_PAIRS.get(loss, 0),
+        "--features": 4 * table_rows * features + whitening,
     }
 
 
@@ -46,8 +52,8 @@ def of_weights_and_batch(
     settings: Mapping[str, Any], layers: Sequence[tuple[int, int, int, bool]]
 ) -> tuple[float, float]:
     """The bytes that every device needs, and those that the devices divide among them."""
-    each, whole = (4 * sum(_numbers(settings, layers, n, 0).values()) for n in (_ANY_MACHINE, 1))
-    return each, whole - each
+    on_one, on_very_many = (4 * sum(_numbers(settings, layers, n, 0).values()) for n in (1, 2**40))
+    return on_very_many, on_one - on_very_many
 
 
 def require(

@@ -19,7 +19,7 @@ def learning_rate(settings: Optimization, steps: int) -> optax.Schedule:
 
 
 def _encoders_matrices(params: Any) -> Any:
-    """A label table's rows are looked up one by one: it is no map for Muon to even out."""
+    """What Muon updates. A label table is left out, because it is no linear map."""
     chosen = optim.matrices(params)
     return chosen | {"head": {k: k != "table" and v for k, v in chosen["head"].items()}}
 

@@ -43,15 +43,16 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: TrainingRows)
     unit = losses.normalize(f)
     # On a sphere of fixed radius, a loss cannot spend its effort on the lengths.
     sphere = unit * scale**0.5
-    views = list(sphere.reshape(recipe.examples, count, -1))
-    first, others = jnp.tile(views[0], (recipe.examples - 1, 1)), sphere[count:]
+    # The batch holds one example of every class, then a second of each, and so on.
+    examples = list(sphere.reshape(recipe.examples, count, -1))
+    first, others = jnp.tile(examples[0], (recipe.examples - 1, 1)), sphere[count:]
     choices: dict[str, Callable[[], Array]] = {
         "cosine-softmax": lambda: losses.cosine_softmax_loss(
             f, labels, head["table"], scale=scale, **margin
         ),
         "supcon": lambda: losses.supervised_contrastive_loss(f, labels, temperature=1 / scale),
         "prototypical": lambda: losses.prototypical_loss(
-            others, labels[count:], views[0], labels[:count]
+            others, labels[count:], examples[0], labels[:count]
         ),
         "triplet-hard": lambda: losses.triplet_loss(unit, labels, mining="hard", **margin),
         "triplet-semihard": lambda: losses.triplet_loss(unit, labels, mining="semihard", **margin),
@@ -66,7 +67,7 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: TrainingRows)
                 sphere, labels, losses.normalize(head["table"]) * scale**0.5, center=True
             )
         ),
-        "soft-hgr": lambda: -losses.multimodal_hscore(views),
+        "soft-hgr": lambda: -losses.multimodal_hscore(examples),
     }
     return {"loss": choices[recipe.loss]()}
 

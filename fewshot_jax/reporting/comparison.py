@@ -59,9 +59,10 @@ def _read(folder: Path) -> tuple[dict[str, Any], Run]:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FewshotError(f"{folder} is damaged, or is no run ({error!r}).") from error
-    # These follow from the seed: a sample of the data, and the first steps of `train`.
-    for name in ("first_steps", *_CHECKSUMS * bool(settings.get("samples"))):
-        settings.pop(name, None)
+    # The first steps of `train` follow from the seed, and so does the data that --samples draws.
+    settings.pop("first_steps", None)
+    if settings.get("samples"):
+        settings = {name: value for name, value in settings.items() if name not in _CHECKSUMS}
     return settings, Run(folder, settings.pop("seed", None), accuracies, lines)
 
 
@@ -100,7 +101,11 @@ def _one_a_seed(runs: list[Run]) -> list[Run]:
 
 def members(groups: Sequence[Group]) -> Table:
     rows = [
-        [group.name, str(run.folder), f"{run.seed}{', no results' * (not run.accuracies)}"]
+        [
+            group.name,
+            str(run.folder),
+            str(run.seed) if run.accuracies else f"{run.seed}, no results",
+        ]
         for group in groups
         for run in group.runs
     ]
@@ -152,8 +157,10 @@ def curves(groups: Sequence[Group]) -> list[Plot]:
             for name in (name for name in line if name not in ("stage", "step")):
                 is_share = name != "loss" and group.settings["command"] != "train"
                 title = f"{name.replace('_', ' ')}, %" if is_share else name
-                panel = f"{model} loss" if name == "loss" and model else title
-                label = f"{group.name} {model * (panel == title)}".strip()
+                if name == "loss" and model:  # Two losses share no scale, so each gets a panel.
+                    panel, label = f"{model} loss", group.name
+                else:
+                    panel, label = title, f"{group.name} {model}".strip()
                 logged[panel][label][line["step"]].append(line[name] * (100 if is_share else 1))
 
     def line_of(by_step: dict[int, list[float]]) -> plots.Line:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import tempfile
 import typing
 from pathlib import Path
@@ -151,14 +150,11 @@ def test_colour_photographs_get_nothing_that_suits_only_ink(fewshot):
     assert {name: config[name] for name in expected} == expected
 
 
-def test_a_full_disk_while_caching_tokens_is_an_error_that_names_the_folder(fewshot):
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is always full")
+def test_a_full_disk_while_caching_tokens_is_an_error_that_names_the_folder(fewshot, monkeypatch):
     write_tiny("tiny")
-    folder = photo_folder("d", range(4), range(4))
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
-    try:
-        done = fewshot("train-mcr --backbone tiny --blocks 1 --out run --dataset", folder)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert done.status == 1 and done.err.endswith(f"File too large: {tempfile.gettempdir()}\n")
+    folder = photo_folder("d", range(2), range(3))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    done = fewshot("train-mcr --backbone tiny --blocks 1 --out run --dataset", folder)
+    assert done.status == 1 and done.err.endswith(f"on device: {tempfile.gettempdir()}\n")
     assert not Path("run").exists()

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fewshot_jax import evaluate, load_model, losses, train
-from fewshot_jax.models import MLP, Architecture, Encoder
+from fewshot_jax.models import MLP, Encoder
+from fewshot_jax.models.settings import Architecture
 from tests.support import glyph, glyph_folder, read_json
 
 ENCODER = Encoder(Architecture(("4x3p",), 8))
