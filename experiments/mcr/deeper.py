@@ -42,7 +42,7 @@ _ROWS = {
 }
 
 
-def _measure(recipe: MCRRecipe, network: Deeper | None) -> Record:
+def _measure(recipe: MCRRecipe, network: Deeper | None, most_images: int) -> Record:
     source = open_source("mnist")
     split = splits.by_image(source, recipe.preprocessing, recipe.holdout, False)
     task = classifier_task(recipe, "hscore", split.train)
@@ -51,9 +51,10 @@ def _measure(recipe: MCRRecipe, network: Deeper | None) -> Record:
     def features(data: Dataset) -> np.ndarray:
         return trained.embed(np.asarray(data.images) / np.float32(255))
 
-    some = splits.at_most(split.train, 5000)
+    some = splits.at_most(split.train, min(5000, most_images))
     head = MCRClassifier(shrinkage=1e-3).fit(features(some), some.labels)
     sets = {"held": split.held_out, "test": source.load("test", recipe.preprocessing)}
+    sets = {name: splits.at_most(data, most_images) for name, data in sets.items()}
     return {
         name: proportion(head.predict(features(data)) == data.labels)._asdict()
         for name, data in sets.items()
@@ -64,7 +65,7 @@ def build(lab: Lab) -> Outputs:
     recipe, rows = _BEST.updated(steps=4) if lab.smoke else _BEST, []
     for name, (title, network) in _ROWS.items():
         settings, code = [recipe.flat(), str(network)], partial(dependence.behaviour, _BEST)
-        measure = partial(_measure, recipe, network)
+        measure = partial(_measure, recipe, network, 100 if lab.smoke else 10_000)
         if found := lab.stored(f"deeper-{name}", settings, measure, code):
             cells = (accuracy([found], key, digits=2) for key in ("held", "test"))
             rows.append([title, *cells, f"{recipe.epochs:g}"])

@@ -93,7 +93,7 @@ def _show_help(command: str, name: str, every_flag: bool) -> NoReturn:
     recipe, (dataset, summary, _) = named[name], _COMMANDS[command]
     summary = _ON_A_BACKBONE if isinstance(recipe, BackboneRecipe) else summary
     if every_flag:
-        choice = Annotated[Literal[*named], arg(help=_RECIPE_HELP)]
+        choice = Annotated[Literal[*named], arg(help=_RECIPE_HELP)]  # type: ignore[valid-type]
         own = [("recipe", choice, name), ("training", type(recipe), field(default=recipe))]
         flags = make_dataclass("Flags", own, bases=(Job,), frozen=True)
         parse(flags, command, ["--help"], default=flags(dataset), description=summary)

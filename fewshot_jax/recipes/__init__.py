@@ -119,7 +119,7 @@ KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chan
 
 _STRONG_JITTER = Augmentation(rotation=5, shear=0.05, zoom=0.15, shift=0.1, tone=0.4)
 # These repeat published work, so the data changes nothing in them but the channels.
-_REFERENCES = (MCR["paper"], SIAMESE["koch"])
+_REFERENCES: tuple[Any, ...] = (MCR["paper"], SIAMESE["koch"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
 _MAX_SMALL_SIDE, _MAX_SMALL_PHOTOS = 64, 5000

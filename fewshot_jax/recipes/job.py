@@ -101,8 +101,8 @@ def _opened(
     recipe: TrainingRecipe, source: Source, plan: Plan, options: RunOptions
 ) -> Iterator[Run]:
     """Claim the run's folder, and say what will be trained. Only the first host has a folder."""
-    config = {"command": recipe.command, "dataset": source.name, **_checksums(plan.split.train)}
-    config |= recipe.flat() | {"steps": plan.steps}
+    config: dict[str, Any] = {"command": recipe.command, "dataset": source.name}
+    config |= _checksums(plan.split.train) | recipe.flat() | {"steps": plan.steps}
     if not devices.is_primary():
         yield Run(None, config, options)
         return
@@ -132,7 +132,8 @@ def _train_and_save(plan: Plan, stage: Stage, file_name: str) -> None:
     if folder is None:
         return
     # Trained weights are saved before a request to stop is obeyed.
-    with stop_requests() if training else contextlib.nullcontext([]) as signals:
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(stop_requests()) if training else []
         began = time.monotonic()
         model = plan.finish(stage.name, weights)
         if not training:

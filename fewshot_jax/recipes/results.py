@@ -68,7 +68,7 @@ def of_classifiers(
         results["warnings"] += _classifier_warnings(f"the {name} model", right, held_out)
 
     def report() -> list[Section]:
-        parts = [*tables.classifier_tables(results), *sections.curves(run.metrics())]
+        parts: list[Section] = [*tables.classifier_tables(results), *sections.curves(run.metrics())]
         for name, values in probabilities.items():
             parts += sections.classifier_mistakes(name, held_out, values)
         return parts
