@@ -9,7 +9,7 @@ from experiments.lab import Record
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.trials import mean_and_interval
 from fewshot_jax.open_set import measuring
-from fewshot_jax.open_set.rule import Encoder
+from fewshot_jax.open_set.rule import ModelTraits
 from fewshot_jax.reporting.tables import Table
 
 RATES = (0.05, 0.01)
@@ -26,7 +26,7 @@ class Pool(NamedTuple):
     embeddings: np.ndarray
     data: Dataset
     groups: Sequence[np.ndarray]
-    encoder: Encoder
+    traits: ModelTraits
     asked: np.ndarray | None = None
     views: np.ndarray | None = None
 
@@ -39,7 +39,7 @@ class Pool(NamedTuple):
 def unknowns(pool: Pool, enrolled: int, shots: int, most: int = 200) -> Record:
     count = int(np.clip(3000 / (enrolled * shots**0.2), min(5, most), most))
     trials = iter(pool.draw(enrolled, shots, count))
-    five, one = measuring.measure(pool.embeddings, pool.encoder, trials, RATES, pool.views)
+    five, one = measuring.measure(pool.embeddings, pool.traits, trials, RATES, pool.views)
     del five["roc"]
     return five | {"strict": [one["true_accept_rate"], one["false_accept_rate"]], "count": count}
 
@@ -91,7 +91,7 @@ def accuracies(
         if shape == "two looks":
             classes, truth = classes // 2, truth // 2
         x, asked = pool.embeddings[examples], pool.embeddings[queries]
-        rule = measuring.fitted(pool.embeddings, pool.views, examples, classes, pool.encoder)
+        rule = measuring.fitted(pool.embeddings, pool.views, examples, classes, pool.traits)
         x, asked = (
             each[:, :width] / np.linalg.norm(each[:, :width], axis=1, keepdims=True)
             for each in (x, asked)

@@ -11,7 +11,7 @@ from fewshot_jax import load_model
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.open_set.rule import Encoder
+from fewshot_jax.open_set.rule import ModelTraits
 from fewshot_jax.reporting.tables import Table
 
 SIZES = {
@@ -32,14 +32,14 @@ def measure(lab: Lab) -> Record:
     in_runs = splits.omniglot_splits(data)["eval10"]
     scripts = [group for group in data.alphabet_classes.values() if in_runs[group[0]]]
     pools = {
-        "any script": Pool(x, data, [np.arange(count)], Encoder.of(model)),
-        "one script": Pool(x, data, scripts, Encoder.of(model)),
+        "any script": Pool(x, data, [np.arange(count)], ModelTraits.of(model)),
+        "one script": Pool(x, data, scripts, ModelTraits.of(model)),
     }
     turned = np.concatenate(
         [x, model.embed_prepared(np.rot90(np.asarray(data.images), axes=(1, 2)))]
     )
     both = Dataset.named(turned, np.concatenate([data.labels, data.labels + count]))
-    large = Pool(turned, both, [np.arange(2 * count)], Encoder.of(model))
+    large = Pool(turned, both, [np.arange(2 * count)], ModelTraits.of(model))
     most = 2 if lab.smoke else 200
     unknowns = {
         kind: {

@@ -16,7 +16,7 @@ from fewshot_jax.data.images import folders
 from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.embedding.pretrained import DEFAULT
 from fewshot_jax.gallery import reading
-from fewshot_jax.open_set.rule import Encoder
+from fewshot_jax.open_set.rule import ModelTraits
 
 NAMES = {"grocery": "grocery", "ucmerced": "UC Merced", "fashion": "Fashion-MNIST"}
 FEATURES = ("models/vit.py", "models/colours.py", "data/images/photos.py")
@@ -58,10 +58,10 @@ def embedded(name: str) -> dict[str, np.ndarray]:
     return dict(np.load(path))
 
 
-def pool(name: str, half: int = 1, encoder: Encoder | None = None) -> Pool:
+def pool(name: str, half: int = 1, encoder: ModelTraits | None = None) -> Pool:
     found = embedded(name)
     data = Dataset.named(found["x"], found["labels"])
     classes = np.arange(half, len(data.class_names), 2)
-    encoder = Encoder.of(load_encoder(DEFAULT)) if encoder is None else encoder
+    encoder = ModelTraits.of(load_encoder(DEFAULT)) if encoder is None else encoder
     asked = found["asked"] if found["asked"].any() else None
     return Pool(found["x"], data, [classes], encoder, asked, found["views"])

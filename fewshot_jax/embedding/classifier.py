@@ -7,8 +7,7 @@ import numpy as np
 from fewshot_jax import mcr
 from fewshot_jax._runtime.arrays import namespace, widened
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation import confidence
-from fewshot_jax.evaluation.calibration import log_softmax, rate_or_default
+from fewshot_jax.evaluation.calibration import log_softmax, rate_or_default, tempered
 
 HEADS = ("hscore", "logloss")
 Arrays = dict[str, np.ndarray]
@@ -44,7 +43,7 @@ def probabilities(
     head: str, arrays: Arrays, calibration: ClassCalibration, features: np.ndarray
 ) -> np.ndarray:
     if calibration.sharpness is not None:
-        return confidence.probabilities(class_scores(head, arrays, features), calibration.sharpness)
+        return tempered(class_scores(head, arrays, features), calibration.sharpness)
     if head == "hscore":
         return mcr.onto_simplex(mcr.posterior(features, mcr.LabelModel(**arrays)))
     return namespace(features).exp(log_softmax(class_scores(head, arrays, features)))

@@ -1,6 +1,5 @@
 """A model's file: writing it, opening it, and upgrading it from earlier formats."""
 
-import json
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,13 @@ from fewshot_jax.embedding.inputs import ArrayInputs
 from fewshot_jax.embedding.model import FILE_NAME, SHIPPED, Model, PathLike
 from fewshot_jax.embedding.pretrained import Reference
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation.calibration import from_header
+from fewshot_jax.evaluation.calibration import Calibration
 from fewshot_jax.models import networks
-from fewshot_jax.open_set.members import Members
-from fewshot_jax.open_set.strangers import Neighbourhoods
+from fewshot_jax.open_set.classifiers import NearestCentre, TrainingGallery
 
 Header = dict[str, Any]
 PHOTO = Preprocessing(224, 3, "photo")
-# `experiments/photos/prior.py` writes it.
-PHOTO_CALIBRATION = SHIPPED.with_name("dinov2-small.json")
-_KNOWN_RULES: dict[str, Any] = {"neighbourhoods": Neighbourhoods, "members": Members}
+_KNOWN_RULES: dict[str, Any] = {"neighbourhoods": NearestCentre, "members": TrainingGallery}
 _SIGNATURE_TOLERANCE = 0.02  # of the largest output, which allows for an accelerator's rounding
 
 
@@ -56,8 +52,6 @@ def for_galleries(model: Model, precision: str = "fastest") -> Model:
         raise FewshotError(f"The precision is fastest, float32 or bfloat16, not {precision!r}.")
     if not model.backbone:
         return model
-    if not model.network.details and model.backbone.sha256 == pretrained.DEFAULT_SHA256:
-        model = replace(model, calibration=from_header(json.loads(PHOTO_CALIBRATION.read_bytes())))
     return replace(model, network=model.network.clone(details=True, precision=precision))
 
 
@@ -153,7 +147,7 @@ def from_parts(
         rules = (kind(**tree.pop(name)) for name, kind in _KNOWN_RULES.items() if name in tree)
         fields["calibration"] = ClassCalibration(**stored | {"rule": next(rules, None)})
     elif stored:
-        fields["calibration"] = from_header(stored)
+        fields["calibration"] = Calibration.from_header(stored)
     if stored := header.get("backbone"):
         named = Reference(*stored)
         if backbone and backbone.sha256 == named.sha256:

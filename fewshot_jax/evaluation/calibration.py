@@ -1,17 +1,17 @@
-"""What a one-shot model's scores mean, as measured on classes that it never trained on."""
+"""What scores mean: a classifier's temperature, and an encoder's typical scores of pairs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fewshot_jax._runtime.arrays import namespace
+from fewshot_jax._runtime.arrays import namespace, widened
 from fewshot_jax.errors import FewshotError
 
 DEFAULT_FALSE_ACCEPT_RATE = 0.05
-# A set of photographs is one domain: its classes are look-alikes already, and unlike another's.
-PHOTO_PRIOR: dict[str, Any] = {"look_alike": 2, "trust": 0.06}
 CLASSMATE_QUANTILES = (np.arange(50) + 0.5) / 50
+# Shared among all classes, so that no answer is certain, even when printed to three decimals.
+_DOUBT = 0.002
 
 
 def require_rate(rate: float) -> None:
@@ -20,7 +20,8 @@ def require_rate(rate: float) -> None:
 
 
 def rate_or_default(rate: float | None) -> float:
-    require_rate(rate := DEFAULT_FALSE_ACCEPT_RATE if rate is None else rate)
+    rate = DEFAULT_FALSE_ACCEPT_RATE if rate is None else rate
+    require_rate(rate)
     return rate
 
 
@@ -31,49 +32,60 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
 
 
-def log_probabilities(
-    scores: np.ndarray, slope: float, unknown: float, growth: float
-) -> np.ndarray:
-    """A softmax over (..., classes) scores and one last entry that means "none of them"."""
-    none = np.full((*scores.shape[:-1], 1), unknown + growth * np.log(scores.shape[-1]))
-    return log_softmax(np.concatenate([slope * scores.astype(np.float64), none], -1))
+def tempered(scores: np.ndarray, sharpness: float) -> np.ndarray:
+    """(n, classes) distributions, in the same order as the scores."""
+    softmax = namespace(scores).exp(log_softmax(sharpness * widened(scores)))
+    return (1 - _DOUBT) * softmax + _DOUBT / scores.shape[1]
+
+
+def fit_sharpness(scores: np.ndarray, labels: np.ndarray) -> float:
+    """The inverse temperature under which the best class's probability is most truthful."""
+    # A few answers that are all right do not show that the model always is.
+    truth = (scores.argmax(1) == labels) * (1 - _DOUBT - 0.25 / (len(labels) + 1))
+
+    def cross_entropy(sharpness: float) -> float:
+        best = tempered(scores, sharpness).max(1)
+        return -np.mean(truth * np.log(best) + (1 - truth) * np.log1p(-best))
+
+    # Ever finer grids: the curve is flat at both ends, and SciPy is slow to import.
+    sharpness = 1 / (float(np.ptp(scores, axis=1).mean()) or 1.0)
+    for reach in (256, 4, 2**0.5, 2**0.125):
+        sharpness = min(sharpness * np.geomspace(1 / reach, reach, 9), key=cross_entropy)
+    return float(sharpness)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Fitted on one example a class, with half of the queries unknown."""
+    """How an encoder scores pairs of images, of classes that it never trained on."""
 
-    slope: float
-    unknown: float
-    growth: float
     # Two images of different classes score above `tail_scores[i]` with chance `tail_chances[i]`.
     tail_chances: list[float]
     tail_scores: list[float]
     classmate_scores: list[float]  # at `CLASSMATE_QUANTILES`
-    # A stranger that resembles a gallery is as near as the nearest of this many of those others.
-    look_alike: float = 5
-    trust: float = 1  # less where users' classes are unlike those that it was fitted on
 
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        """For (..., classes) scores, the chance of each class. The rest of 1 is "unknown"."""
-        return np.exp(log_probabilities(scores, self.slope, self.unknown, self.growth)[..., :-1])
-
-    def best_stranger(self, examples: float, quantiles: np.ndarray) -> np.ndarray:
-        """Quantiles of an unknown image's best score among `examples` of as many classes."""
-        chances = -np.expm1(np.log(quantiles) / examples)
+    def impostor(self, chances: Any) -> np.ndarray:
+        """The scores that two images of different classes exceed with these chances."""
         return np.interp(np.log(chances), np.log(self.tail_chances), self.tail_scores)
 
-    def classmate(self, quantiles: np.ndarray) -> np.ndarray:
+    def classmate(self, quantiles: Any) -> np.ndarray:
         """Quantiles of the score of two images of one class."""
         return np.interp(quantiles, CLASSMATE_QUANTILES, self.classmate_scores)
 
+    @property
+    def threshold(self) -> float:
+        """The score at which classmates are rejected as often as others are accepted."""
+        rates = np.geomspace(1e-3, 0.5, 200)
+        accepted, rejected = self.impostor(rates), self.classmate(rates)
+        equal = np.abs(accepted - rejected).argmin()
+        return float(accepted[equal] + rejected[equal]) / 2
 
-def from_header(stored: dict[str, Any]) -> Calibration:
-    """Format 1 lacks classmates' scores: their density is the strangers' times the odds."""
-    if "classmate_scores" not in stored:
-        edges, masses = np.flip(stored["tail_scores"]), np.flip(np.diff(stored["tail_chances"]))
-        log_odds = stored["slope"] * (edges[1:] + edges[:-1]) / 2 - stored["unknown"]
-        shares = np.cumsum(masses * np.exp(log_odds.clip(-50, 50)))
-        scores = np.interp(CLASSMATE_QUANTILES, shares, edges[1:])
-        stored = stored | {"classmate_scores": scores.tolist()}
-    return Calibration(**stored)
+    @classmethod
+    def from_header(cls, stored: dict[str, Any]) -> Self:
+        """Formats 1 and 2 also hold a logistic fit, and format 1 lacks the classmates' scores."""
+        classmates = stored.get("classmate_scores")
+        if classmates is None:  # Their density is that of the others, times the fitted odds.
+            edges, masses = np.flip(stored["tail_scores"]), np.flip(np.diff(stored["tail_chances"]))
+            log_odds = stored["slope"] * (edges[1:] + edges[:-1]) / 2 - stored["unknown"]
+            shares = np.cumsum(masses * np.exp(log_odds.clip(-50, 50)))
+            classmates = np.interp(CLASSMATE_QUANTILES, shares, edges[1:]).tolist()
+        return cls(stored["tail_chances"], stored["tail_scores"], classmates)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fewshot_jax.gallery.examples import Examples, Label
-from fewshot_jax.open_set import class_scores, probes
-from fewshot_jax.open_set.class_scores import Layout
-from fewshot_jax.open_set.probes import Probes, Scorer
-from fewshot_jax.open_set.rule import Encoder
+from fewshot_jax.open_set import class_scores
+from fewshot_jax.open_set.class_scores import Layout, Scorer
+from fewshot_jax.open_set.cross_validation import HeldOut, cross_validated
+from fewshot_jax.open_set.rule import ModelTraits
 from fewshot_jax.open_set.views import Views
 
 # A copy lies this much nearer than an example's nearest neighbour typically does, or all but on it.
@@ -59,11 +59,11 @@ class Audit:
 
 
 def _suspects(
-    examples: Examples, labels: list[Label], wrong: Probes, plain: Scorer
+    examples: Examples, labels: list[Label], wrong: HeldOut, plain: Scorer
 ) -> list[Suspect]:
     found = []
     for row, own, rival, score in zip(
-        wrong.rows.tolist(), wrong.own, wrong.rivals[:, 0], wrong.rival_scores[:, 0], strict=True
+        wrong.rows.tolist(), wrong.own, wrong.rival, wrong.rival_score, strict=True
     ):
         rows = plain.layout.rows(rival)
         alike = plain.metric.similarities(plain.x[[row]], plain.x[rows], plain.solved.lengths[rows])
@@ -92,17 +92,17 @@ def _duplicates(names: list[str], plain: Scorer) -> list[Duplicate]:
 
 
 def audit(
-    examples: Examples, labels: list[Label], x: np.ndarray, classes: np.ndarray, encoder: Encoder
+    examples: Examples, labels: list[Label], x: np.ndarray, classes: np.ndarray, traits: ModelTraits
 ) -> Audit:
     layout = Layout(classes)
     views = Views.of(x, examples.columns.get("views"), classes)
     merged = views.merged() if views else x
-    metric = partial(encoder.metric, merged, layout, views)
-    tested = probes.cross_validated(metric, merged, x, layout, everything=True)[1]
-    wrong = tested.where(tested.own <= tested.rival_scores[:, 0])
+    metric = partial(traits.metric, merged, layout, views)
+    tested = cross_validated(metric, merged, x, layout, everything=True)[1]
+    wrong = tested.where(tested.own <= tested.rival_score)
     plain = Scorer.under(metric(np.arange(0)), x, layout)
 
-    pairs = Counter(map(tuple, np.sort([wrong.classes, wrong.rivals[:, 0]], 0).T.tolist()))
+    pairs = Counter(map(tuple, np.sort([wrong.classes, wrong.rival], 0).T.tolist()))
     right = 1 - np.bincount(wrong.classes, minlength=len(labels)) / layout.counts
     weak = [
         WeakClass(label, int(count), float(share) if count > 1 else None)

@@ -13,7 +13,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.gallery import reading
 from fewshot_jax.gallery.examples import DIGEST_BYTES, NO_CLASS, Examples
 from fewshot_jax.open_set import rule
-from fewshot_jax.open_set.rule import Encoder, Rule
+from fewshot_jax.open_set.rule import ModelTraits, Rule
 
 
 class StoredRule(NamedTuple):
@@ -42,12 +42,12 @@ class Contents:
         columns = {str(n): part.columns["embeddings"][:, :8] for n, part in enumerate(parts)}
         return storage.digest([rule.REVISION, *(part.labels for part in parts)], columns)
 
-    def numbered(self) -> tuple[np.ndarray, np.ndarray, Encoder]:
+    def numbered(self) -> tuple[np.ndarray, np.ndarray, ModelTraits]:
         """The embeddings, their class numbers, and what the rule may know of the model."""
         if not len(self.examples):
             raise FewshotError("The gallery is empty: enrol some classes first.")
-        encoder = Encoder.of(self.model) if reading.keeps_images(self.model) else Encoder()
-        return self.examples.columns["embeddings"], self.examples.class_numbers, encoder
+        traits = ModelTraits.of(self.model) if reading.keeps_images(self.model) else ModelTraits()
+        return self.examples.columns["embeddings"], self.examples.class_numbers, traits
 
     def _evidence(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The calibration examples that are not enrolled, with class numbers; −1 for no class.

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from fewshot_jax._runtime import storage
-from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.data.images import folders
 from fewshot_jax.embedding.answers import Label, Prediction, predictions, without_photographs
 from fewshot_jax.errors import FewshotError
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 _MIN_CALIBRATION_CLASSES = 5
-_ROUNDING = 2e-3  # between two embeddings of one image, in bfloat16
 
 
 class Gallery:
@@ -199,18 +196,12 @@ class Gallery:
 
         now, rate = self._contents, rate_or_default(false_accept_rate)
         rule = now.rule
-        if rule.decision.doubt:
-            warnings.warn(rule.decision.doubt, stacklevel=2)
 
         def answer(embeddings: Any) -> Any:
             if not reading.keeps_images(now.model):
                 embeddings = losses.normalize(embeddings)
-            similarities = rule.scorer.similarities(embeddings)
-            scores, best, known, confidences, _ = rule.judge(similarities, rate)
-            own = best[:, :1] == rule.scorer.layout.classes
-            nearest = namespace(own).where(own, similarities, -np.inf).argmax(1)
-            known |= _are_examples(now, embeddings, nearest, confidences)
-            return scores, best[:, 0], confidences[:, 0], known
+            scores, found = rule.judge(embeddings, rate)
+            return scores, found.classes[:, 0], found.confidences[:, 0], found.known
 
         encoder = exporting.of_model(now.model) if now.model else exporting.of_vectors(now.width)
         exporting.write(path, exporting.answering(encoder, answer, list(now.examples.classes)))
@@ -300,22 +291,8 @@ def _labelled(found: Any, labels: Sequence[Label]) -> Any:
 
 
 def _match(now: Contents, embeddings: np.ndarray, rate: float, runners_up: int) -> list[Prediction]:
-    if doubt := now.rule.decision.doubt:
-        warnings.warn(doubt, stacklevel=3)
-    count = 1 + max(runners_up, 0)
-    found = now.rule.match(embeddings, rate, max(count, 2))
-    known = found.known | _are_examples(now, embeddings, found.nearest[:, 0], found.confidences)
-    best = found.classes[:, :count], found.confidences[:, :count]
-    return predictions(list(now.examples.classes), *best, known, found.nearest[:, :count])
-
-
-def _are_examples(now: Contents, embeddings: Any, nearest: Any, confidences: Any) -> Any:
-    """However strict the threshold, an enrolled image is no stranger."""
-    if not reading.keeps_images(now.model):
-        return False
-    examples = namespace(nearest).take(now.examples.columns["embeddings"], nearest, axis=0)
-    gaps = abs(embeddings - examples).max(1, initial=0)
-    return (gaps < _ROUNDING) & (confidences[:, 1:2].sum(1) < 0.99 * confidences[:, 0])
+    best, confidences, nearest, known = now.rule.match(embeddings, rate, 1 + max(runners_up, 0))
+    return predictions(list(now.examples.classes), best, confidences, known, nearest)
 
 
 def _require_no_loss(path: Path, now: Contents) -> None:

@@ -8,14 +8,14 @@ example, the score is the similarity itself.
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.open_set.metric import Metric
 
-_RIDGE = 0.5
+_RIDGE = 0.5  # on the kernel's diagonal of ones
 # A larger class is cut into parts and scores as its best, which keeps the work linear.
 _MAX_PART = 256
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -59,7 +59,6 @@ class Solved(NamedTuple):
     lengths: np.ndarray  # (examples,) under the metric
     inverses: np.ndarray  # of each part's kernel matrix, flat, in the order of `Layout.by_size`
     typical: np.ndarray  # the mean kernel between classmates
-    left_out: np.ndarray  # (examples,) each one's score from the rest of its part; NaN if alone
 
 
 def _score(explained: np.ndarray, size: np.ndarray, typical: np.ndarray) -> np.ndarray:
@@ -73,9 +72,8 @@ def chunks(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def solve(metric: Metric, x: np.ndarray, layout: Layout) -> Solved:
+def _solve(metric: Metric, x: np.ndarray, layout: Layout) -> Solved:
     lengths, inverses, total = metric.lengths(x), [], 0.0
-    explained = np.empty(len(x), np.float32)
     for size, (_, all_rows) in layout.by_size.items():
         for chunk in chunks(len(all_rows), size * x.shape[1]):
             rows = all_rows[chunk]
@@ -85,58 +83,72 @@ def solve(metric: Metric, x: np.ndarray, layout: Layout) -> Solved:
                 kernel = np.exp(metric.similarities(examples, examples, lengths[rows]) - 1)
             total += float(kernel.sum()) / size - len(rows)
             inverse = np.linalg.inv(kernel + np.float32(_RIDGE) * np.eye(size, dtype=np.float32))
-            explained[rows] = 1 + _RIDGE - 1 / np.diagonal(inverse, axis1=1, axis2=2)
             inverses.append(inverse.ravel())
     typical = np.array(total / max(len(x) - len(layout.sizes), 1))
-    others = layout.sizes[layout.parts] - 1
-    left_out = np.where(others > 0, _score(explained, np.maximum(others, 1), typical), np.nan)
-    return Solved(lengths, np.concatenate(inverses), typical, left_out)
+    return Solved(lengths, np.concatenate(inverses), typical)
 
 
-def class_scores(
-    similarities: np.ndarray, layout: Layout, solved: Solved, own_rows: np.ndarray | None = None
-) -> np.ndarray:
-    """(queries, classes) from (queries, examples).
+class Scorer(NamedTuple):
+    """A gallery's examples under one metric."""
 
-    Where the queries are the examples `own_rows`, each is left out of its class, which scores −∞
-    if that empties it.
-    """
-    xp, blocks, offset = namespace(similarities), [], 0
-    own_rows = np.arange(0) if own_rows is None else own_rows
-    own_parts = layout.parts[own_rows]
-    for size, (numbers, rows) in layout.by_size.items():
-        inverse = solved.inverses[offset : (offset := offset + rows.size * size)]
-        inverse = inverse.reshape(-1, size, size)
-        asking = np.flatnonzero(layout.sizes[own_parts] == size)
-        part = np.searchsorted(numbers, own_parts[asking])
-        if size == 1:
-            blocks.append(similarities[:, rows[:, 0]])
+    metric: Metric
+    x: np.ndarray
+    layout: Layout
+    solved: Solved
+
+    @classmethod
+    def under(cls, metric: Metric, x: np.ndarray, layout: Layout) -> Self:
+        return cls(metric, x, layout, _solve(metric, x, layout))
+
+    def similarities(self, queries: np.ndarray) -> np.ndarray:
+        return self.metric.similarities(queries, self.x, self.solved.lengths)
+
+    def class_scores(
+        self, similarities: np.ndarray, own_rows: np.ndarray | None = None
+    ) -> np.ndarray:
+        """(queries, classes) from (queries, examples).
+
+        Where the queries are the examples `own_rows`, each is left out of its class, which scores
+        −∞ if that empties it.
+        """
+        layout, solved = self.layout, self.solved
+        xp, blocks, offset = namespace(similarities), [], 0
+        own_rows = np.arange(0) if own_rows is None else own_rows
+        own_parts = layout.parts[own_rows]
+        for size, (numbers, rows) in layout.by_size.items():
+            inverse = solved.inverses[offset : offset + rows.size * size].reshape(-1, size, size)
+            offset += inverse.size
+            asking = np.flatnonzero(layout.sizes[own_parts] == size)
+            part = np.searchsorted(numbers, own_parts[asking])
+            if size == 1:
+                blocks.append(similarities[:, rows[:, 0]])
+                if len(asking):
+                    blocks[-1][asking, part] = -np.inf
+                continue
+            kernel = xp.exp(similarities.T[rows] - 1)
+            weights = inverse @ kernel
+            explained = xp.einsum("psq,psq->qp", weights, kernel)
+            blocks.append(_score(explained, np.array(size), solved.typical))
             if len(asking):
-                blocks[-1][asking, part] = -np.inf
-            continue
-        kernel = xp.exp(similarities.T[rows] - 1)
-        weights = inverse @ kernel
-        explained = xp.einsum("psq,psq->qp", weights, kernel)
-        blocks.append(_score(explained, np.array(size), solved.typical))
-        if len(asking):
-            place = (rows[part] == own_rows[asking, None]).argmax(1)
-            own = weights[part, place, asking] ** 2 / inverse[part, place, place]
-            without = explained[asking, part] - own
-            blocks[-1][asking, part] = _score(without, np.array(size - 1), solved.typical)
-    scores = xp.concatenate(blocks, 1)
-    columns = np.argsort(np.concatenate([parts.numbers for parts in layout.by_size.values()]))
-    pieces = np.diff(layout.first_parts, append=len(columns))
-    nth = (columns[layout.first_parts + np.minimum(n, pieces - 1)] for n in range(pieces.max()))
-    return functools.reduce(xp.maximum, (xp.take(scores, each, axis=1) for each in nth))
+                place = (rows[part] == own_rows[asking, None]).argmax(1)
+                own = weights[part, place, asking] ** 2 / inverse[part, place, place]
+                without = explained[asking, part] - own
+                blocks[-1][asking, part] = _score(without, np.array(size - 1), solved.typical)
+        scores = xp.concatenate(blocks, 1)
+        columns = np.argsort(np.concatenate([parts.numbers for parts in layout.by_size.values()]))
+        pieces = np.diff(layout.first_parts, append=len(columns))
+        # A class scores as its best part. One of fewer parts than another repeats its last.
+        nth = columns[layout.first_parts + np.minimum(np.arange(pieces.max())[:, None], pieces - 1)]
+        return functools.reduce(xp.maximum, (xp.take(scores, each, axis=1) for each in nth))
 
-
-def tightness(layout: Layout, solved: Solved) -> np.ndarray:
-    """How much higher each class's examples score than examples in general; 0 without evidence."""
-    paired = ~np.isnan(solved.left_out)
-    excess = np.where(
-        paired, solved.left_out - solved.left_out[paired].sum() / max(paired.sum(), 1), 0
-    )
-    return np.bincount(layout.classes, excess) / (layout.counts + 2)
+    def nearest(self, similarities: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """The row of each query's nearest example in each of its (queries, n) classes."""
+        xp, layout = namespace(similarities), self.layout
+        last = xp.take(layout.counts, classes)[..., None] - 1
+        places = xp.minimum(np.arange(layout.counts.max()), last)
+        rows = xp.take(layout.order, xp.take(layout.starts, classes)[..., None] + places)
+        closest = xp.take_along_axis(similarities[:, None], rows, 2).argmax(2)
+        return xp.take_along_axis(rows, closest[..., None], 2)[..., 0]
 
 
 def best_classes(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import verification
-from fewshot_jax.open_set.rule import Encoder, Rule
+from fewshot_jax.open_set.confidence import Weights
+from fewshot_jax.open_set.rule import ModelTraits, Rule
 from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
 
 _QUERIES_A_CLASS, _MIN_STRANGER_CLASSES = 5, 30
@@ -62,40 +63,44 @@ def fitted(
     views: np.ndarray | None,
     rows: np.ndarray,
     classes: np.ndarray,
-    encoder: Encoder,
+    traits: ModelTraits,
+    others: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Rule:
     """The rule of a gallery of these rows, given class by class, as enrolling would make it."""
     first = np.arange(len(rows)) - np.searchsorted(classes, classes) < EXAMPLES_WITH_VIEWS
     parts = None if views is None else views[rows] * first[:, None, None]
-    return Rule.fit(embeddings[rows], classes, encoder, None, parts)
+    return Rule.fit(embeddings[rows], classes, traits, others, parts)
 
 
 def measure(
     embeddings: np.ndarray,
-    encoder: Encoder,
+    traits: ModelTraits,
     trials: Iterator[Trial],
     rates: Sequence[float],
     views: np.ndarray | None = None,
+    weights: Weights | None = None,
 ) -> list[dict[str, Any]]:
     """For each false-accept rate, how well `known` and the confidence serve these galleries."""
     found: list[list[Any]] = [[] for _ in rates]
     for examples, classes, queries, truth in trials:
-        rule = fitted(embeddings, views, examples, classes, encoder)
+        rule = fitted(embeddings, views, examples, classes, traits)._replace(weights=weights)
         for rate, kept in zip(rates, found, strict=True):
-            best, confidences, _, known, fit = rule.match(embeddings[queries], rate)
-            kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known, fit))
+            best, confidences, _, known = rule.match(embeddings[queries], rate)
+            kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known))
     return [_summary(each) for each in found]
 
 
 def _summary(galleries: list[Any]) -> dict[str, Any]:
-    member, right, confidence, known, fit = map(np.concatenate, zip(*galleries, strict=True))
+    member, right, confidence, known = map(np.concatenate, zip(*galleries, strict=True))
     weights = np.where(member, 1 / member.sum(), 1 / (~member).sum())
-    by_gallery = np.array([[k[m].mean(), k[~m].mean()] for m, _, _, k, _ in galleries])
+    by_gallery = np.array(
+        [[passed[own].mean(), passed[~own].mean()] for own, _, _, passed in galleries]
+    )
     return {
         "accuracy": float(right[member].mean()),
         "calibration_error": verification.calibration_error(confidence, right, weights),
         "true_accept_rate": float(known[member].mean()),
         "false_accept_rate": float(known[~member].mean()),
         "standard_errors": (by_gallery.std(0, ddof=1) / np.sqrt(len(galleries))).tolist(),
-        **verification.roc(fit[member], fit[~member]),
+        **verification.roc(confidence[member], confidence[~member]),
     }

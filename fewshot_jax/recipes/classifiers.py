@@ -13,10 +13,14 @@ from fewshot_jax.data.sources import Source
 from fewshot_jax.embedding.classifier import ClassCalibration
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.evaluation import confidence
+from fewshot_jax.evaluation.calibration import fit_sharpness
 from fewshot_jax.models.cnn import Encoder
-from fewshot_jax.open_set import strangers
-from fewshot_jax.open_set.members import Members
+from fewshot_jax.open_set.classifiers import (
+    TrainingGallery,
+    fit_nearest_centre,
+    spliced,
+    void_images,
+)
 from fewshot_jax.recipes import backbone, starting, tasks
 from fewshot_jax.recipes.settings import BackboneClassifier, MCRRecipe
 from fewshot_jax.training.loop import Validation
@@ -147,12 +151,12 @@ class FromScratch:
         model, sample, features = self._with_head(loss, weights)
         unseen = _sample(self.unseen, _MAX_CALIBRATION_IMAGES)
         unseen_features = _finite_features(model, unseen)
-        sharpness = confidence.fit_sharpness(model.class_scores(unseen_features), unseen.labels)
+        sharpness = fit_sharpness(model.class_scores(unseen_features), unseen.labels)
         # Training sees no real stranger, so spliced and empty images stand in for them.
-        splices = strangers.spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
-        voids = strangers.void_images(self.preprocessing)
+        splices = spliced(unseen if np.count_nonzero(unseen.counts) > 1 else sample)
+        voids = void_images(self.preprocessing)
         stand_ins = model.embed_prepared(np.concatenate([splices, voids]))
-        rule = strangers.fit(
+        rule = fit_nearest_centre(
             (features, sample.labels),
             (unseen_features, unseen.labels),
             len(model.class_names),
@@ -201,13 +205,13 @@ class OnBackbone:
 
         features, unseen_features = (backbone.features(tuned, each) for each in (train, unseen))
         model = with_head(features, train.labels)
-        sharpness = confidence.fit_sharpness(model.class_scores(unseen_features), unseen.labels)
+        sharpness = fit_sharpness(model.class_scores(unseen_features), unseen.labels)
         if _has_only_a_test_split(self.split) and self.recipe.samples is None:
             # The training images that were set aside have served, so the head gets them too.
             labels = np.concatenate([train.labels, unseen.labels])
             model = with_head(np.concatenate([features, unseen_features]), labels)
         # Tuning draws strangers toward the classes, so `known` rests on the frozen features.
-        members = Members.fit(train.features[train.whole], train.labels[train.whole])
+        members = TrainingGallery.fit(train.features[train.whole], train.labels[train.whole])
         return replace(model, calibration=ClassCalibration(sharpness, members))
 
     def embed_held_out(self, model: Model) -> np.ndarray:

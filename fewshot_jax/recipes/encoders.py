@@ -16,7 +16,6 @@ from fewshot_jax.data.sources import Source
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import verification
-from fewshot_jax.evaluation.calibration import PHOTO_PRIOR
 from fewshot_jax.models.cnn import Encoder
 from fewshot_jax.recipes import backbone, results, starting, tasks
 from fewshot_jax.recipes.settings import BackboneEncoder, SiameseRecipe
@@ -143,7 +142,6 @@ class OnBackbone:
             return model
         embeddings = self.embed_held_out(model)
         fitted = verification.calibrate(model.compare, embeddings, self.split.held_out)
-        fitted = replace(fitted, **PHOTO_PRIOR)
         return replace(model, class_names=self.split.train.class_names, calibration=fitted)
 
     def embed_held_out(self, model: Model) -> np.ndarray:

@@ -17,7 +17,7 @@ from fewshot_jax.evaluation import trials, verification
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE
 from fewshot_jax.evaluation.embeddings import by_protocol
 from fewshot_jax.open_set import measuring
-from fewshot_jax.open_set.rule import Encoder
+from fewshot_jax.open_set.rule import ModelTraits
 from fewshot_jax.recipes.results import write
 from fewshot_jax.recipes.settings import Evaluation
 from fewshot_jax.reporting import sections, tables
@@ -80,8 +80,6 @@ def _embed(model: Model, prepared: Dataset, raw: Dataset) -> _Embedded:
 
 
 def _unknowns(model: Model, part: _Embedded, spec: Evaluation, ways: int) -> dict[str, Any]:
-    if model.calibration is None:  # A backbone that nothing has measured.
-        return {}
     results: dict[str, Any] = {"verification": {}, "open_set": {}}
     for protocol in trials.protocols(part.raw):
         given = (model.compare, part.embeddings, part.raw, model.calibration, protocol)
@@ -94,7 +92,7 @@ def _unknowns(model: Model, part: _Embedded, spec: Evaluation, ways: int) -> dic
         pools = list(part.raw.alphabet_classes.values()) if within else [np.arange(available)]
         galleries = measuring.draw(part.raw, pools, enrolled, 1, _GALLERIES, spec.seed)
         [found] = measuring.measure(
-            part.embeddings, Encoder.of(model), galleries, [DEFAULT_FALSE_ACCEPT_RATE]
+            part.embeddings, ModelTraits.of(model), galleries, [DEFAULT_FALSE_ACCEPT_RATE]
         )
         results["open_set"][protocol] = {"enrolled": enrolled, **found}
     return results

@@ -77,8 +77,10 @@ def _by_ways(results: Results) -> Table:
 
 def _open_set(results: Results) -> Table:
     pairs, galleries = results["verification"], results["open_set"]
-    rows = [
-        ["verification accuracy, %", *(percent(each["accuracy"]) for each in pairs.values())],
+    # Only a calibrated model has a threshold, and so an accuracy.
+    accuracies = [percent(each["accuracy"]) for each in pairs.values() if "accuracy" in each]
+    rows = [["verification accuracy, %", *accuracies]] if accuracies else []
+    rows += [
         ["verification AUROC", *(f"{each['auroc']:.4f}" for each in pairs.values())],
         [
             "equal error rate, %",

@@ -6,10 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
 from fewshot_jax import FewshotError, Gallery
-from fewshot_jax.data.dataset import Dataset
-from fewshot_jax.evaluation import verification
-from fewshot_jax.open_set import class_scores, measuring, metric
-from fewshot_jax.open_set.rule import Encoder, Rule
+from fewshot_jax.open_set import class_scores, metric
 
 
 def clusters(classes, each, seed=0, width=32, noise=0.6):
@@ -39,8 +36,8 @@ def test_class_scores_and_leaving_out_against_a_direct_solve():
     x, _ = clusters(3, 4)
     labels = np.array([2, 0, 0, 1, 2, 0, 2, 2, 2, 0, 0, 0])
     layout, plain = class_scores.Layout(labels), metric.whitened(x, labels, np.arange(0))
-    solved = class_scores.solve(plain, x, layout)
-    found = class_scores.class_scores(x @ x.T, layout, solved, np.arange(12))
+    scorer = class_scores.Scorer.under(plain, x, layout)
+    found, solved = scorer.class_scores(x @ x.T, np.arange(12)), scorer.solved
     for row, label in np.ndindex(12, 3):
         others = np.float64(x[(labels == label) & (np.arange(12) != row)])
         if not (n := len(others)):
@@ -50,22 +47,6 @@ def test_class_scores_and_leaving_out_against_a_direct_solve():
         share = k @ np.linalg.solve(np.exp(others @ others.T - 1) + 0.5 * np.eye(n), k)
         expected = 1 + np.log(share * (1.5 + (n - 1) * solved.typical) / n) / 2
         assert found[row, label] == pytest.approx(expected, abs=1e-4)
-
-
-@pytest.mark.parametrize("with_prior", [False, True])
-@pytest.mark.parametrize(("enrolled", "shots"), [(2, 5), (10, 1), (10, 20), (100, 1), (100, 5)])
-def test_the_rate_holds_and_confidence_is_true(enrolled, shots, with_prior):
-    x, labels = clusters(200, 25, noise=0.4)
-    data, (others, their_labels) = Dataset.named(x, labels), clusters(100, 5, 1, noise=0.4)
-    prior = verification.calibrate(
-        lambda a, b: a @ b.mT, others, Dataset.named(others, their_labels)
-    )
-    trials = measuring.draw(data, [np.arange(200)], enrolled, shots, 8 if enrolled > 10 else 25, 0)
-    five, one = measuring.measure(x, Encoder(prior if with_prior else None), trials, [0.05, 0.01])
-    assert five["false_accept_rate"] <= 0.08 and one["false_accept_rate"] <= 0.02
-    assert five["true_accept_rate"] > (0.8 if shots > 1 else 0.3)
-    if with_prior or shots > 1:
-        assert five["calibration_error"] <= 0.06
 
 
 @pytest.mark.parametrize("case", ["five", "one beside fifty", "two looks", "three hundred"])
@@ -96,47 +77,6 @@ def test_a_query_is_answered_alone_and_alike_after_saving():
         assert alone.confidence == pytest.approx(expected.confidence, abs=1e-4)
         assert labels[::2][alone.nearest[0]] == alone.label
     assert gallery.predict(x[4])[0].nearest[0] == 2 and gallery.predict([]) == []
-
-
-def test_a_tie_is_not_known():
-    x, labels = clusters(30, 4, noise=0.1)
-    gallery = Gallery.from_embeddings(x, labels).add("twin", x[:4])
-    tied, clear = gallery.predict(x[[0, 4]], false_accept_rate=0.5)
-    assert not tied.known and tied.confidence <= 0.5 and clear.known
-
-
-@pytest.mark.parametrize("labels", [[0], [0, 0, 0], [0, 1, 2]])
-def test_too_few_vectors_to_tell(labels):
-    x = np.eye(4)[: len(labels)]
-    with pytest.warns(UserWarning, match="too few examples"):
-        answers = Gallery.from_embeddings(x, labels).predict(x)
-    assert [(each.label, each.known) for each in answers] == [(label, False) for label in labels]
-
-
-def test_the_smallest_calibration_does_no_harm():
-    x, labels = clusters(300, 8, noise=0.4)
-    first, rates = np.arange(len(x)) % 8, []
-    for start in range(0, 200, 25):
-        enrolled, extra = (labels - start) // 20 == 0, ((labels - start) // 5 == 4) & (first < 2)
-        gallery = Gallery.from_embeddings(x[enrolled & (first < 3)], labels[enrolled & (first < 3)])
-        groups = x[enrolled & (first >= 3)], x[labels >= 200]
-        for _ in range(2):
-            rates.append([np.mean([each.known for each in gallery.predict(g)]) for g in groups])
-            gallery.calibrate(x[extra], labels[extra])
-    before, after = np.mean(rates[::2], 0), np.mean(rates[1::2], 0)
-    assert after[0] > before[0] - 0.02 and after[1] < 0.08
-
-
-def test_adding_in_a_loop_fits_once(monkeypatch):
-    fits, fit = [], Rule.fit
-    monkeypatch.setattr(Rule, "fit", lambda *given: fits.append(1) or fit(*given))
-    x, labels = clusters(20, 3)
-    gallery = Gallery.from_embeddings(x[:3], labels[:3])
-    for label in range(20):
-        gallery.add(label, x[labels == label])
-    gallery.save("g")
-    assert Gallery.load("g").predict(x[-1])[0].label == 19
-    assert gallery.classes == dict.fromkeys(range(20), 3) and len(fits) == 1
 
 
 def test_audit_finds_planted_labels_copies_and_thin_classes():

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from fewshot_jax import FewshotError, load_model, recipes
 from fewshot_jax.data.sources import open_source
-from fewshot_jax.evaluation import confidence
+from fewshot_jax.evaluation.calibration import fit_sharpness, tempered
 from fewshot_jax.evaluation.verification import calibration_error
 from fewshot_jax.recipes import job
 from fewshot_jax.training.settings import RunOptions
@@ -37,11 +37,9 @@ def test_sharpness_recovers_true_probabilities_and_never_reaches_one(scale):
     rng = np.random.default_rng(0)
     logits = 3 * rng.normal(size=(4000, 20))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    sharpness = confidence.fit_sharpness(scale * logits, labels)
-    assert_allclose(
-        confidence.probabilities(scale * logits, sharpness), softmax(logits, 1), atol=0.04
-    )
-    assert confidence.probabilities(np.array([[1e9, 0]]), sharpness).max() < 0.9995
+    sharpness = fit_sharpness(scale * logits, labels)
+    assert_allclose(tempered(scale * logits, sharpness), softmax(logits, 1), atol=0.04)
+    assert tempered(np.array([[1e9, 0]]), sharpness).max() < 0.9995
 
 
 def test_both_models_are_calibrated_and_turn_strangers_away(fewshot, glyphs):

@@ -1,0 +1,1 @@
+"""The network behind `known` and `confidence`: simulated galleries, and its fit to them."""
