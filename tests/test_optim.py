@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from fewshot_jax import optim, recipes
 from fewshot_jax.optim import orthogonalize
-from fewshot_jax.recipes.optimizer import build_optimizer
+from fewshot_jax.recipes.tasks import build_optimizer
 
 
 def descend(optimizer, params, steps):

@@ -78,7 +78,7 @@ def split_for(recipe: Any) -> None:
     """`split_the_cpu`, for training a network of our own."""
     from fewshot_jax.recipes import memory  # Only training commands wait for the recipes.
 
-    weights, batch = memory.of_weights_and_batch(recipe.flat(), recipe.architecture.convolutions)
+    weights, batch = memory.of_weights_and_batch(recipe)
     room_for = int(_FOR_WEIGHTS // weights)
     split_the_cpu(recipe.batch_size, room_for)
     devices = cpu_devices(cores.count(), recipe.batch_size, room_for)

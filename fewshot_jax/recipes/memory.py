@@ -4,7 +4,6 @@ Only arrays that must exist are counted, so that nothing is refused which could 
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fewshot_jax.errors import FewshotError
@@ -15,17 +14,13 @@ _ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pa
 _MATRICES_OF_PAIRS = dict.fromkeys(_ALL_PAIRS, 3) | {"prototypical": 1}
 
 
-def _numbers(
-    settings: Mapping[str, Any],
-    layers: Sequence[tuple[int, int, int, bool]],
-    devices: int,
-    table_rows: int,
-) -> dict[str, float]:
+def _numbers(recipe: Any, devices: int, table_rows: int) -> dict[str, float]:
     """How many float32 numbers one device holds, by the flags that decide each part."""
+    settings = recipe.flat()
     side, width = settings["size"], settings["channels"]
     batch, features, loss = settings["batch_size"], settings["features"], settings.get("loss", "")
     kernels, activations = 0, side**2 * width
-    for channels, kernel, stride, pool in layers:
+    for channels, kernel, stride, pool in recipe.architecture.convolutions:
         trimmed = kernel - 1 if settings["padding"] == "valid" else 0
         side = max(math.ceil((side - trimmed) / stride), 0)
         kernels += kernel**2 * width * channels
@@ -48,23 +43,15 @@ def _numbers(
     }
 
 
-def of_weights_and_batch(
-    settings: Mapping[str, Any], layers: Sequence[tuple[int, int, int, bool]]
-) -> tuple[float, float]:
+def of_weights_and_batch(recipe: Any) -> tuple[float, float]:
     """The bytes that every device needs, and those that the devices divide among them."""
-    on_one, on_very_many = (4 * sum(_numbers(settings, layers, n, 0).values()) for n in (1, 2**40))
+    on_one, on_very_many = (4 * sum(_numbers(recipe, n, 0).values()) for n in (1, 2**40))
     return on_very_many, on_one - on_very_many
 
 
-def require(
-    settings: Mapping[str, Any],
-    layers: Sequence[tuple[int, int, int, bool]],
-    room: int = _ANY_MACHINE,
-    devices: int = 1,
-    table_rows: int = 0,
-) -> None:
-    """Refuse a recipe's flat `settings` if they need more than `room` bytes on each device."""
-    parts = _numbers(settings, layers, devices, table_rows)
+def require(recipe: Any, room: int = _ANY_MACHINE, devices: int = 1, table_rows: int = 0) -> None:
+    """Refuse a recipe that needs more than `room` bytes on each device."""
+    parts = _numbers(recipe, devices, table_rows)
     if (needed := 4 * sum(parts.values())) > room:
         limit = "the limit is" if room == _ANY_MACHINE else f"each of {devices} here has"
         raise FewshotError(

@@ -78,7 +78,7 @@ class Recipe(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        memory.require(self.flat(), self.architecture.convolutions)
+        memory.require(self)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """From a recipe and its data to the network, loss, batches and optimiser that the loop takes."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import optax
 from jax import Array
 
+from fewshot_jax import optim
 from fewshot_jax._runtime import backend
 from fewshot_jax.data import samplers
 from fewshot_jax.data.augment import augment
@@ -17,8 +20,7 @@ from fewshot_jax.models.cnn import Encoder
 from fewshot_jax.models.heads import LabelHScore, LogLoss
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.recipes import memory
-from fewshot_jax.recipes.optimizer import build_optimizer
-from fewshot_jax.recipes.settings import MCRRecipe, Recipe, SiameseRecipe
+from fewshot_jax.recipes.settings import MCRRecipe, Optimization, Recipe, SiameseRecipe
 from fewshot_jax.recipes.siamese_losses import SiameseObjective
 from fewshot_jax.training import devices
 from fewshot_jax.training.loop import NO_VALIDATION, Validation
@@ -36,8 +38,51 @@ class Training(NamedTuple):
 
 def require_room(recipe: Recipe, table_rows: int = 0) -> None:
     """Refuse a recipe that these devices cannot hold."""
-    layers, room = recipe.architecture.convolutions, backend.memory_each()
-    memory.require(recipe.flat(), layers, room, jax.device_count(), table_rows)
+    memory.require(recipe, backend.memory_each(), jax.device_count(), table_rows)
+
+
+def _schedule(settings: Optimization, steps: int) -> optax.Schedule:
+    if settings.optimizer in ("sgd", "adam"):
+        return optim.step_decay(settings.learning_rate, every=settings.period)
+    if settings.optimizer == "adadelta":
+        return optax.constant_schedule(settings.learning_rate)
+    return optim.warmup_and_decay(settings.learning_rate, steps, settings.warmup)
+
+
+def _encoders_matrices(params: Any) -> Any:
+    """What Muon updates. A label table is left out, because it is no linear map."""
+    chosen = optim.matrices(params)
+    return chosen | {"head": {k: k != "table" and v for k, v in chosen["head"].items()}}
+
+
+def build_optimizer(
+    settings: Optimization, steps: int, axis_name: Hashable | None = None
+) -> optax.GradientTransformation:
+    """With `axis_name`, updates run under a `pmap` over it, whose devices may share the work."""
+    rate, decay = _schedule(settings, steps), settings.weight_decay
+    penalties = {"encoder": settings.conv_penalty, "output": settings.dense_penalty}
+    if settings.layerwise and settings.optimizer != "sgd":
+        raise FewshotError("--layerwise needs --optimizer sgd.")
+    match settings.optimizer:
+        case "adadelta":
+            return optax.adadelta(rate, rho=0.95, eps=1e-7)
+        case "adamw":
+            return optax.adamw(
+                rate, settings.momentum, 0.99, weight_decay=decay, mask=optim.matrices
+            )
+        case "muon":
+            return optim.muon(
+                rate, settings.momentum, decay, mask=_encoders_matrices, axis_name=axis_name
+            )
+        case "adam":
+            each = {name: optim.l2_penalty(strength) for name, strength in penalties.items()}
+            adam = optax.adam(rate, settings.momentum, eps=1e-7)
+            return optax.chain(optim.per_layer(each, optax.identity()), adam)
+        case "sgd":
+            default = optim.LayerSettings(settings.learning_rate, settings.momentum)
+            layers = {name: default._replace(penalty=value) for name, value in penalties.items()}
+            layers |= {name: optim.LayerSettings(*rest) for name, *rest in settings.layerwise}
+            return optim.layerwise_sgd(layers, default, every=settings.period)
 
 
 def _task(

@@ -55,7 +55,7 @@ def test_enormous_settings_are_refused_by_name(fewshot, monkeypatch, arguments, 
 def test_the_recipes_fit_a_small_machine_even_with_thousands_of_classes():
     wide = recipes.MCR["best"].updated(features=4096, hidden=4096)
     for recipe in (*recipes.MCR.values(), *recipes.SIAMESE.values(), wide):
-        memory.require(recipe.flat(), recipe.architecture.convolutions, 2 * 2**30, 1, 4000)
+        memory.require(recipe, 2 * 2**30, 1, 4000)
 
 
 def test_the_estimate_counts_the_weights_that_the_encoder_has():
@@ -64,9 +64,9 @@ def test_the_estimate_counts_the_weights_that_the_encoder_has():
         Encoder(recipe.architecture).init, jax.random.key(0), jax.numpy.zeros((1, 105, 105, 1))
     )
     weights = 16 * sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    memory.require(recipe.flat(), recipe.architecture.convolutions, 1.05 * weights)
+    memory.require(recipe, 1.05 * weights)
     with pytest.raises(FewshotError, match="--features"):
-        memory.require(recipe.flat(), recipe.architecture.convolutions, weights)
+        memory.require(recipe, weights)
 
 
 @pytest.mark.parametrize(
