@@ -64,7 +64,7 @@ def l2_penalty(strength: float) -> optax.GradientTransformation:
 
 def matrices(params: Any) -> Any:
     """An Optax mask of the parameters that have two or more axes."""
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+    return jax.tree.map(lambda leaf: jnp.ndim(leaf) > 1, params)
 
 
 def per_layer(
