@@ -7,7 +7,7 @@ from typing import Any
 
 import fewshot_jax
 from experiments.lab import Lab, Outputs
-from fewshot_jax import losses, mcr, models, optim
+from fewshot_jax import episodic, losses, mcr, metrics, models, optim
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.reporting.tables import Table
 
@@ -45,7 +45,7 @@ def _with_methods(name: str, thing: Any) -> Iterator[list[str]]:
 def build(lab: Lab) -> Outputs:
     top = ((name, getattr(fewshot_jax, name)) for name in fewshot_jax.__all__)
     rows = {"top": [r for n, x in top if not inspect.ismodule(x) for r in _with_methods(n, x)]}
-    for module in (losses, mcr, optim, models):
+    for module in (losses, episodic, metrics, mcr, optim, models):
         short = module.__name__.rpartition(".")[2]
         rows[short] = [_row(name, getattr(module, name)) for name in module.__all__]
     methods = (_row(f".{name}", getattr(Model, name)) for name in _ANY_MODEL + _CLASSIFIER)

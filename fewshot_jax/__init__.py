@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fewshot_jax._runtime import lazy
 
 if TYPE_CHECKING:
-    from fewshot_jax import losses, mcr, optim
+    from fewshot_jax import episodic, losses, mcr, metrics, optim
     from fewshot_jax.embedding.model_file import load_model
     from fewshot_jax.errors import FewshotError
     from fewshot_jax.estimators.classifier import MCRClassifier
@@ -21,10 +21,12 @@ __all__ = [
     "MCRClassifier",
     "MCRRegressor",
     "MaximalCorrelation",
+    "episodic",
     "evaluate",
     "load_model",
     "losses",
     "mcr",
+    "metrics",
     "optim",
     "train",
 ]
@@ -39,7 +41,7 @@ __getattr__ = lazy.names(
         "evaluate": "evaluation.embeddings",
         "load_model": "embedding.model_file",
         "train": "training.api",
-        **{name: name for name in ("losses", "mcr", "optim")},
+        **{name: name for name in ("episodic", "losses", "mcr", "metrics", "optim")},
     },
 )
 

@@ -37,11 +37,13 @@ def showing_the_log() -> Iterator[None]:
     handler, level = _Notes(), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.propagate = False  # Orbax gives the root logger a handler, which would repeat each line.
     try:
         yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = True
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,23 @@ _CHUNK_ELEMENTS = 1 << 21
 
 @dataclass(frozen=True)
 class Episodes:
-    """Rows of a data set. Each query is a trial of its own, and query i is of class i."""
+    """Rows of a data set. Each query is a trial of its own."""
 
     support: np.ndarray  # (episodes, ways, shots)
-    queries: np.ndarray  # (episodes, ways)
-    classes: np.ndarray | None = None  # of the queries; by default each query is a class
+    queries: np.ndarray  # (episodes, n)
+    classes: np.ndarray | None = None  # (episodes, ways); by default each query is a class
+    query_ways: np.ndarray | None = None  # (episodes, n); by default query i is of way i
+    left_out: int = 0  # how many classes were too small for an episode
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.support, self.queries))
+
+    @property
+    def truth(self) -> np.ndarray:
+        """(episodes, n): the way that each query belongs to."""
+        if self.query_ways is None:
+            return np.broadcast_to(np.arange(self.queries.shape[1]), self.queries.shape)
+        return self.query_ways
 
 
 class Accuracy(NamedTuple):
@@ -43,6 +53,36 @@ def _require(have: int, need: int, what: str, unit: str, purpose: str) -> None:
         raise FewshotError(f"{what} has {have} {unit}, {need - have} short of {purpose}.")
 
 
+def _uneven_counts(
+    rng: np.random.Generator, room: np.ndarray, total: int, imbalance: float
+) -> np.ndarray:
+    """Each way's number of queries, in shares from a Dirichlet law (Veilleux et al., 2021).
+
+    What a class has no `room` for is shared out among the others.
+    """
+    shares = rng.dirichlet(np.full(room.shape[1], imbalance), len(room)) + 1e-12
+    counts = np.zeros_like(room)
+    while len(short := np.flatnonzero(counts.sum(1) < total)):
+        chances = shares[short] * (counts < room)[short]
+        more = rng.multinomial(
+            total - counts[short].sum(1), chances / chances.sum(1, keepdims=True)
+        )
+        counts[short] = np.minimum(counts[short] + more, room[short])
+    return counts
+
+
+def _class_pools(
+    data: Dataset, protocol: Protocol, ways: int, large: np.ndarray
+) -> list[np.ndarray]:
+    """The groups of `large` classes that an episode may be drawn from."""
+    pools = {"The data set": np.arange(len(data.class_names))}
+    if protocol == "within-alphabet":
+        pools = {f"Alphabet {name}": pool for name, pool in data.alphabet_classes.items()}
+    for name, pool in sorted(pools.items(), key=lambda item: len(item[1])):
+        _require(len(pool), ways, name, "classes", f"{ways}-way trials")
+    return [pool[large[pool]] for pool in pools.values()]
+
+
 def draw(
     data: Dataset,
     protocol: Protocol,
@@ -51,24 +91,42 @@ def draw(
     trials: int,
     seed: int,
     unit: str = "images",
+    queries: int = 1,
+    imbalance: float | None = None,
 ) -> Episodes:
-    """At least `trials` trials, as episodes that share a support set among `ways` queries."""
-    rng = np.random.default_rng([seed, ways, shots])
-    count = max(-(-trials // ways), 2)
-    shortest = data.counts.argmin()
-    purpose = f"{shots} support and one query"
-    _require(data.counts[shortest], shots + 1, f"Class {data.class_names[shortest]}", unit, purpose)
-    pools = {"The data set": np.arange(len(data.class_names))}
-    if protocol == "within-alphabet":
-        pools = {f"Alphabet {name}": pool for name, pool in data.alphabet_classes.items()}
-    for name, pool in sorted(pools.items(), key=lambda item: len(item[1])):
-        _require(len(pool), ways, name, "classes", f"{ways}-way trials")
-    sizes = np.array([len(pool) for pool in pools.values()])
+    """At least `trials` trials, as episodes with `queries` a way: exactly, or on average.
+
+    Classes that are too small for an episode are left out, as long as enough remain.
+    """
+    rng, total = np.random.default_rng([seed, ways, shots]), ways * queries
+    count, large = max(-(-trials // total), 2), data.counts >= shots + queries
+    pools = _class_pools(data, protocol, ways, large)
+    sizes = np.array([len(pool) for pool in pools])
+    if sizes.min() < ways:
+        nearest = np.where(large, -1, data.counts).argmax()
+        purpose = f"{shots} support and {queries} to ask about; without it, too few classes remain"
+        _require(
+            data.counts[nearest],
+            shots + queries,
+            f"Class {data.class_names[nearest]}",
+            unit,
+            purpose,
+        )
     picked = rng.integers(0, len(sizes), count)
     places = (np.cumsum(sizes) - sizes)[picked, None] + distinct(rng, sizes[picked], ways)
-    classes = np.concatenate(list(pools.values()))[places]
-    rows = data.row(classes[..., None], distinct(rng, data.counts[classes], shots + 1))
-    return Episodes(rows[..., 1:], rows[..., 0], classes)
+    classes = np.concatenate(pools)[places]
+    asked = np.full(classes.shape, queries)
+    if imbalance is not None:
+        asked = _uneven_counts(rng, data.counts[classes] - shots, total, imbalance)
+    support, rows = np.empty((count, ways, shots), int), np.empty(count * total, int)
+    starts = asked.cumsum().reshape(asked.shape) - asked
+    for number in np.unique(asked):
+        cells = asked == number
+        members = distinct(rng, data.counts[classes[cells]], number + shots)
+        drawn = data.row(classes[cells, None], members)
+        rows[starts[cells, None] + np.arange(number)], support[cells] = np.split(drawn, [number], 1)
+    query_ways = np.tile(np.arange(ways), count).repeat(asked.ravel()).reshape(count, total)
+    return Episodes(support, rows.reshape(count, total), classes, query_ways, int(np.sum(~large)))
 
 
 def official(runs: Dataset) -> Episodes:
@@ -85,31 +143,63 @@ def pixel_distance(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
     return 2 * a @ b.mT - np.einsum("emk,emk->em", b, b)[:, None]
 
 
-def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
-    """(episodes, queries, ways): each query's mean score against each class's support."""
+def _in_chunks(function: Callable[..., np.ndarray], episodes: Episodes, width: int) -> np.ndarray:
+    """`function(support, queries)` of their row numbers, a bounded number of episodes at a time."""
     count, ways, shots = episodes.support.shape
     scores = np.empty((count, episodes.queries.shape[1], ways), np.float32)
-    chunk = min(count, max(1, _CHUNK_ELEMENTS // (ways * shots * embeddings.shape[1])))
+    rows = max(ways * shots, episodes.queries.shape[1])
+    chunk = min(count, max(1, _CHUNK_ELEMENTS // (rows * max(width, rows))))
     # The last chunk overlaps the one before it, so that all have one shape and one compilation.
     for start in [*range(0, count - chunk, chunk), count - chunk]:
         part = slice(start, start + chunk)
-        support = embeddings[episodes.support[part].reshape(chunk, -1)]
-        each = np.asarray(compare(embeddings[episodes.queries[part]], support))
-        scores[part] = each.reshape(chunk, -1, ways, shots).mean(3)
+        scores[part] = function(episodes.support[part].reshape(chunk, -1), episodes.queries[part])
     if not np.isfinite(scores).all():
         raise FewshotError("The model gives NaN or infinite scores, so no accuracy can be stated.")
     return scores
 
 
+def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """(episodes, queries, ways): each query's mean score against each class's support."""
+
+    def mean_scores(support: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        each = np.asarray(compare(embeddings[queries], embeddings[support]))
+        return each.reshape(*queries.shape, *episodes.support.shape[1:]).mean(3)
+
+    return _in_chunks(mean_scores, episodes, embeddings.shape[1])
+
+
+def head_logits(head: Callable[..., Any], embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """(episodes, queries, ways): the logits of a head of the form that `episodic` describes."""
+    import jax
+
+    _, ways, shots = episodes.support.shape
+
+    def logits(x: Any, support: Any, queries: Any) -> Any:
+        found = head(x[support], jax.numpy.arange(ways).repeat(shots), x[queries], ways)
+        if np.shape(found) != (len(queries), ways):
+            raise FewshotError(
+                f"The head must return logits of shape {len(queries), ways}, not {np.shape(found)}."
+            )
+        return found
+
+    mapped = jax.jit(jax.vmap(logits, (None, 0, 0)))
+    return _in_chunks(partial(mapped, jax.device_put(embeddings)), episodes, embeddings.shape[1])
+
+
+def credits(episodes: Episodes, scores: np.ndarray) -> np.ndarray:
+    """(episodes, queries): 1 where the own class scores best. Ties share the credit."""
+    own = np.take_along_axis(scores, episodes.truth[..., None], 2)[..., 0]
+    by_way = np.moveaxis(scores, 2, 0).copy()  # NumPy is slow to reduce a short last axis.
+    return (own == by_way.max(0)) / (by_way == own).sum(0)
+
+
 def accuracy(episodes: Episodes, scores: np.ndarray) -> Accuracy:
-    """The share of queries whose own class scores best. Ties share the credit."""
-    best = scores == scores.max(2, keepdims=True)
-    credit = np.diagonal(best, axis1=1, axis2=2) / best.sum(2)
-    ways = np.arange(scores.shape[2])
-    rivals = np.where(ways[:, None] == ways, -np.inf, scores).argmax(2)
+    """The share of queries whose own class scores best."""
+    ahead = np.sum(scores > np.take_along_axis(scores, episodes.truth[..., None], 2), 2)
+    rivals = np.where(episodes.truth[..., None] == np.arange(scores.shape[2]), -np.inf, scores)
     # A mistake is charged to the winning class only if it alone beat the right one.
-    ahead = np.sum(scores > np.diagonal(scores, axis1=1, axis2=2)[..., None], 2)
-    return over_classes(episodes, credit, np.where(ahead > 1, ways, rivals))
+    blamed = np.where(ahead > 1, episodes.truth, rivals.argmax(2))
+    return over_classes(episodes, credits(episodes, scores), blamed)
 
 
 def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> Accuracy:
@@ -121,16 +211,17 @@ def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> 
     from scipy.special import stdtrit
 
     given = episodes.queries if episodes.classes is None else episodes.classes
-    classes = np.unique(given, return_inverse=True)[1].reshape(given.shape)
-    count, mean = int(classes.max()) + 1, float(credit.mean())
+    of_ways = np.unique(given, return_inverse=True)[1].reshape(given.shape)
+    classes = np.take_along_axis(of_ways, episodes.truth, 1)
+    count, mean = int(of_ways.max()) + 1, float(credit.mean())
     # A class moves the figure twice: by its own mistakes, and by those that it draws from others.
-    mistakes, others = 1 - credit, np.take_along_axis(classes, rivals, 1)
-    shares = np.bincount(classes.ravel()) / classes.size
-    own = np.bincount(classes.ravel(), mistakes.ravel())
+    mistakes, others = 1 - credit, np.take_along_axis(of_ways, rivals, 1)
+    shares = np.bincount(classes.ravel(), minlength=count) / classes.size
+    own = np.bincount(classes.ravel(), mistakes.ravel(), count)
     drawn = np.bincount(others.ravel(), (mistakes * (others != classes)).ravel(), count)
     own, drawn = own - shares * own.sum(), drawn - shares * drawn.sum()
     spread = max(np.sum(own**2), np.sum((own + drawn) ** 2)) * count / (count - 1)
-    images = len(np.union1d(episodes.support, episodes.queries))
+    images = np.count_nonzero(np.bincount(np.concatenate([each.ravel() for each in episodes])))
     interval = max(
         stdtrit(count - 1, 0.975) * spread**0.5 / credit.size,
         mean_and_interval(credit.mean(1))[1],
@@ -167,22 +258,39 @@ class Outcome(NamedTuple):
 
     @property
     def summary(self) -> dict[str, float]:
-        return accuracy(*self)._asdict()
+        return accuracy(*self)._asdict() | {"episode_interval": self.episode_interval}
 
     @property
     def accuracy(self) -> float:
-        return self.summary["mean"]
+        return float(credits(*self).mean())
 
     @property
     def interval(self) -> float:
-        return self.summary["interval"]
+        """Half of the 95% interval for other classes and examples of this kind."""
+        return accuracy(*self).interval
+
+    @property
+    def episode_interval(self) -> float:
+        """Half of the 95% interval over episodes alone, which is the one that papers print."""
+        return mean_and_interval(credits(*self).mean(1))[1]
+
+    @property
+    def left_out(self) -> int:
+        """How many classes were too small for an episode."""
+        return self.episodes.left_out
 
     def __repr__(self) -> str:
-        return "<accuracy {mean:.4f} ± {interval:.4f}, {trials:,} trials>".format(**self.summary)
+        text = "accuracy {mean:.4f} ± {interval:.4f} (± {episode_interval:.4f} over episodes)"
+        return f"<{text}, {{trials:,}} trials>".format(**self.summary)
 
 
-def outcome(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> Outcome:
-    return Outcome(episodes, score(compare, embeddings, episodes))
+def outcome(
+    compare: Compare, embeddings: np.ndarray, episodes: Episodes, head: Any = None
+) -> Outcome:
+    """By the `head` if there is one, and otherwise by `compare`."""
+    if head is None:
+        return Outcome(episodes, score(compare, embeddings, episodes))
+    return Outcome(episodes, head_logits(head, embeddings, episodes))
 
 
 def most_ways(data: Dataset) -> int:

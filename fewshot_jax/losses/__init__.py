@@ -28,19 +28,24 @@ from fewshot_jax.losses.pairs import (
     triplet_loss,
 )
 from fewshot_jax.losses.softmax import (
+    arcface_loss,
     cosine_softmax_loss,
+    multi_similarity_loss,
     prototypical_loss,
+    proxy_anchor_loss,
     supervised_contrastive_loss,
 )
 
 __all__ = [
     "all_pairs_contrastive_loss",
     "all_pairs_siamese_loss",
+    "arcface_loss",
     "contrastive_loss",
     "cosine_similarity",
     "cosine_softmax_loss",
     "hscore",
     "label_hscore",
+    "multi_similarity_loss",
     "multimodal_hscore",
     "neg_hscore",
     "nested_hscore",
@@ -50,6 +55,7 @@ __all__ = [
     "pairwise_l2",
     "pairwise_squared_l2",
     "prototypical_loss",
+    "proxy_anchor_loss",
     "siamese_loss",
     "supervised_contrastive_loss",
     "triplet_loss",

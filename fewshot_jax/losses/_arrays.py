@@ -116,7 +116,7 @@ def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return gram(*primals), half + fence(fence(half).T)
 
 
-def _seen(x: Any) -> np.ndarray | None:
+def visible(x: Any) -> np.ndarray | None:
     """The values, before JAX narrows them; None where they are traced or lie on other hosts."""
     for leaf in jax.tree.leaves(x):
         if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
@@ -130,7 +130,7 @@ def _require(name: str, need: str, values: np.ndarray, valid: np.ndarray) -> Non
 
 
 def _integers(name: str, labels: ArrayLike) -> Any:
-    seen = _seen(labels)
+    seen = visible(labels)
     values = jnp.asarray(labels) if seen is None else seen
     if values.dtype.kind not in "iu":
         raise TypeError(f"`{name}` must be integers, but has type {values.dtype}")
@@ -165,7 +165,7 @@ def table_rows(labels: ArrayLike, count: int, weights: ArrayLike | None = None) 
     values = _integers("labels", labels)
     if isinstance(values, np.ndarray):
         inside = (values >= 0) & (values < count)
-        counted = np.ones(values.shape) if weights is None else _seen(weights)
+        counted = np.ones(values.shape) if weights is None else visible(weights)
         if counted is not None and counted.shape == values.shape:
             _require("labels", f"from 0 to {count - 1}", values, inside | (counted == 0))
         return jnp.asarray(np.where(inside, values.astype(np.int32), count))
@@ -175,7 +175,7 @@ def table_rows(labels: ArrayLike, count: int, weights: ArrayLike | None = None) 
 
 def row_weights(weights: ArrayLike, rows_name: str, rows: Array) -> Array:
     checked = per_row("weights", floats("weights", weights), rows_name, rows)
-    if (seen := _seen(weights)) is not None:
+    if (seen := visible(weights)) is not None:
         valid = (seen >= 0) & (seen.astype(float) <= np.finfo(checked.dtype).max)
         _require("weights", "finite and not negative", seen, valid)
     return jnp.where(checked < 0, jnp.nan, checked)
@@ -184,7 +184,7 @@ def row_weights(weights: ArrayLike, rows_name: str, rows: Array) -> Array:
 def sameness(same: ArrayLike) -> Array:
     """From 0 for different classes to 1 for the same, also where it is written as ±1."""
     checked = floats("same", same)
-    if (seen := _seen(same)) is not None and not np.isin(seen, (-1, 1)).all():
+    if (seen := visible(same)) is not None and not np.isin(seen, (-1, 1)).all():
         _require("same", "from 0 to 1, or all ±1", seen, (seen >= 0) & (seen <= 1))
     checked = jnp.where(checked == -1, 0, checked)
     return jnp.where((checked < 0) | (checked > 1), jnp.nan, checked)
@@ -194,7 +194,7 @@ def number(name: str, value: Any, need: Literal["finite", "at least 0", "above 0
     """One number, which may be traced, as a learned temperature is."""
     if np.size(value) != 1:
         raise ValueError(f"`{name}` must be one number, but has shape {np.shape(value)}")
-    if (seen := _seen(value)) is not None:
+    if (seen := visible(value)) is not None:
         seen = seen.astype(float)
         bounds = {"finite": True, "at least 0": seen >= 0, "above 0": seen > 0}
         _require(name, "finite", seen, np.isfinite(seen))

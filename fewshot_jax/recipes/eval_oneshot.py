@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewshot_jax import episodic
 from fewshot_jax._runtime import backend, terminal
 from fewshot_jax.data import splits
 from fewshot_jax.data.dataset import Dataset
@@ -59,7 +60,7 @@ def _without_trained_classes(model: Model, source: Source, data: Dataset) -> tup
     )
 
 
-def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, str]:
+def _load(model: Model, source: Source, split: str, least: int = 2) -> tuple[Dataset, Dataset, str]:
     """The images prepared for the model, the same ones raw, and a sentence on which they are."""
     raw_side = min(max(source.side, 4), _MAX_RAW_SIDE[source.kind])
     for_model = model.preprocessing.updated(white=source.white or model.preprocessing.white)
@@ -68,7 +69,12 @@ def _load(model: Model, source: Source, split: str) -> tuple[Dataset, Dataset, s
     wanted, clause = _without_trained_classes(model, source, raw)
     if np.count_nonzero(wanted) < 2:
         raise FewshotError(f"{source.name} has one class; trials need at least 2.")
-    prepared, raw = (splits.at_most(data.only(wanted), _MAX_IMAGES) for data in (prepared, raw))
+    small = wanted & (raw.distinct().counts < least)
+    if small.any() and np.count_nonzero(wanted & ~small) >= 2:
+        wanted = wanted & ~small
+        clause += f"; {small.sum()} classes of fewer than {least} images are left out"
+    most = max(_MAX_IMAGES, least * int(wanted.sum()))
+    prepared, raw = (splits.at_most(data.only(wanted), most) for data in (prepared, raw))
     return prepared, raw, f"{len(raw):,} images of {len(raw.class_names)} classes{clause}"
 
 
@@ -109,16 +115,18 @@ def evaluate_oneshot(
     split = next(
         name for name in ("evaluation", "test", "validation", "train") if name in source.splits
     )
-    prepared, raw, description = _load(model, source, split)
+    prepared, raw, description = _load(model, source, split, spec.shots + spec.queries)
     runs = _load(model, source, "runs")[:2] if source.is_omniglot else None
     ways = spec.ways or min(_STANDARD_WAYS[-1], trials.most_ways(raw))
 
-    for protocol in trials.protocols(raw):  # Refuse too small a class before embedding anything.
-        trials.draw(raw, protocol, ways, spec.shots, 1, 0)
+    for protocol in trials.protocols(raw):  # Refuse too few classes before embedding anything.
+        trials.draw(raw, protocol, ways, spec.shots, 1, 0, queries=spec.queries)
+    head = getattr(episodic, spec.head) if spec.head else None
 
     def outcomes_of(part: _Embedded, ways: int, pixels: bool = False) -> dict[str, trials.Outcome]:
         given = (trials.pixel_distance, part.pixels) if pixels else (model.compare, part.embeddings)
-        return by_protocol(*given, part.raw, ways, spec.shots, spec.trials, spec.seed)
+        sizes = ways, spec.shots, spec.trials_at(ways), spec.seed, spec.queries, spec.imbalance
+        return by_protocol(*given, part.raw, *sizes, None if pixels else head)
 
     standard = (n for n in _STANDARD_WAYS if n <= trials.most_ways(raw))
     config = {"command": "eval-oneshot", "dataset": source.name, "model": model.name, **spec.flat()}
@@ -142,6 +150,8 @@ def evaluate_oneshot(
             "data": f"{description}. Model: {model.name}",
             "ways": ways,
             "shots": spec.shots,
+            "queries": spec.queries,
+            "head": spec.head,
             "views": model.views,
             "splits": {
                 name: {protocol: outcome.summary for protocol, outcome in cells.items()}
@@ -158,7 +168,7 @@ def evaluate_oneshot(
         if runs:
             fixed = _embed(model, *runs)
             episodes = trials.official(fixed.raw)
-            official = trials.outcome(model.compare, fixed.embeddings, episodes)
+            official = trials.outcome(model.compare, fixed.embeddings, episodes, head)
             baseline = trials.outcome(trials.pixel_distance, fixed.pixels, episodes)
             results["official"] = {"model": official.summary, "pixels": baseline.summary}
             shown["official runs"] = fixed.raw, official

@@ -216,16 +216,27 @@ class Evaluation(Settings):
     """Classes a trial; by default 20, or all of them where there are fewer."""
     shots: int = bounded(1, 1)
     """Support images a class."""
+    queries: int = bounded(1, 1, 1000)
+    """Queries a class in each episode."""
+    imbalance: float | None = bounded(None, 1e-3)
+    """Share the queries out unevenly, by a Dirichlet law of this concentration; papers use 2."""
+    head: Literal["prototypes", "matching", "ridge", "logistic", "mcr", "graph"] | None = None
+    """How queries are named; by default by the mean of the model's own scores to each class."""
     trials: int = bounded(10_000, 1, 200_000)
-    """Trials behind each figure."""
+    """Queries behind each figure."""
+    episodes: int | None = bounded(None, 30, 200_000)
+    """Episodes behind each figure, in place of --trials."""
     views: Literal[1, 8] | None = None
     """Orientations of an image to embed; by default the model's own."""
     seed: int = bounded(0, 0, 2**64 - 1)
     """Seed of the trials."""
 
+    def trials_at(self, ways: int) -> int:
+        return self.episodes * ways * self.queries if self.episodes else self.trials
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.trials * (self.ways or 20) * self.shots > _MAX_TRIAL_IMAGES:
+        if self.trials_at(self.ways or 20) * (self.ways or 20) * self.shots > _MAX_TRIAL_IMAGES:
             raise FewshotError(
                 f"--trials × --ways × --shots must be at most {_MAX_TRIAL_IMAGES:,}."
             )

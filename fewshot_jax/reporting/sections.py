@@ -71,7 +71,7 @@ def trial(name: str, data: Dataset, episodes: Episodes, scores: np.ndarray) -> P
     """The first trial of the first episode, with its support in order of score."""
     tiles = [_tile(data, episodes.queries[0, 0], "query: ", "query")]
     for rank, way in enumerate(np.argsort(-scores[0, 0])[:_MAX_SHOWN_WAYS]):
-        mark = "right" if way == 0 else "wrong" if rank == 0 else ""
+        mark = "right" if way == episodes.truth[0, 0] else "wrong" if rank == 0 else ""
         tiles.append(_tile(data, episodes.support[0, way, 0], f"{scores[0, 0, way]:.2f} ", mark))
     note = "The support images in order of score. The query's own class has a blue border."
     return Pictures(f"One trial: {name}", [tiles], note)
@@ -81,20 +81,20 @@ def oneshot_mistakes(
     name: str, data: Dataset, episodes: Episodes, scores: np.ndarray
 ) -> list[Section]:
     answers = scores.argmax(2)
-    lead = scores.max(2) - np.diagonal(scores, axis1=1, axis2=2)
+    lead = scores.max(2) - np.take_along_axis(scores, episodes.truth[..., None], 2)[..., 0]
     groups: dict[int, list[Tile]] = {}
-    for episode, way in zip(
+    for episode, place in zip(
         *np.unravel_index(np.argsort(-lead, None)[:60], lead.shape), strict=True
     ):
-        query, support = episodes.queries[episode, way], episodes.support[episode, :, 0]
-        if lead[episode, way] > 0 and len(groups) < 9 and data.labels[query] not in groups:
+        query, support = episodes.queries[episode, place], episodes.support[episode, :, 0]
+        if lead[episode, place] > 0 and len(groups) < 9 and data.labels[query] not in groups:
             groups[data.labels[query]] = [
                 _tile(data, query, "query: ", "query"),
-                _tile(data, support[answers[episode, way]], "chosen: ", "wrong"),
-                _tile(data, support[way], "right: ", "right"),
+                _tile(data, support[answers[episode, place]], "chosen: ", "wrong"),
+                _tile(data, support[episodes.truth[episode, place]], "right: ", "right"),
             ]
     truth = data.labels[episodes.queries]
-    chosen = np.take_along_axis(truth, answers, 1)
+    chosen = np.take_along_axis(data.labels[episodes.support[..., 0]], answers, 1)
     return [
         confusion(f"Confusion matrix: {name}", data.class_names, truth, chosen),
         Pictures(f"Worst mistakes: {name}", list(groups.values()), "" if groups else "None."),

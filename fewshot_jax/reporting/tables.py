@@ -53,14 +53,21 @@ def classifier_tables(results: Results) -> list[Table]:
 
 def _by_split(results: Results) -> Table:
     splits = results["splits"]
-    rows = [[name, *map(percent, cells.values())] for name, cells in splits.items()]
+
+    def cell(accuracy: Results) -> str:
+        return f"{percent(accuracy)} (± {100 * accuracy['episode_interval']:.2f})"
+
+    rows = [[name, *map(cell, cells.values())] for name, cells in splits.items()]
     first = next(iter(splits.values()))
     note = f"{next(iter(first.values()))['trials']:,} trials a figure."
-    note += " ± is the 95% interval over classes and images."
+    note += " ± is the 95% interval over classes and images, and in brackets over episodes."
     if "eval20" in splits:
         note += " eval20 contains the validation alphabets."
     title = f"{results['ways']}-way {results['shots']}-shot accuracy, %"
-    return Table(f"{title} (views: {results['views']})", ["classes", *first], rows, note)
+    how = ", ".join(
+        f"{key}: {results[key]}" for key in ("views", "queries", "head") if results.get(key)
+    )
+    return Table(f"{title} ({how})", ["classes", *first], rows, note)
 
 
 def _by_ways(results: Results) -> Table:

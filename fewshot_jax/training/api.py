@@ -132,6 +132,8 @@ def train(
     labels = jax.tree.map(_numbered, labels)
     if isinstance(loss, LabelHScore | LogLoss):
         _require_classes(labels, loss)
+    if not isinstance(loss, nn.Module):
+        loss = partial(loss, **modes.offered(loss, examples_per_class=examples_per_class))
     optimizer = optimizer or optax.adamw(optim.warmup_and_decay(_DEFAULT_RATE, steps))
     task = Task(module, loss, inputs, labels, steps, size, optimizer, sample, augment, seed)
     every = (validate_every or max(steps // _VALIDATIONS, 1)) if validate else 0

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from fewshot_jax import FewshotError, evaluate
+from fewshot_jax import FewshotError, episodic, evaluate
 
 RNG = np.random.default_rng(0)
 LABELS = np.arange(600) // 20
@@ -60,3 +60,29 @@ def test_groups_keep_an_episode_among_look_alikes():
 def test_bad_input_is_named(options, message):
     with pytest.raises(FewshotError, match=message):
         evaluate(**{"embeddings": np.ones((600, 2)), "labels": LABELS} | options)
+
+
+def test_a_head_sees_the_embeddings_as_they_are_in_each_episode():
+    x = np.eye(30)[LABELS] * RNG.uniform(1, 3, (600, 1)) + RNG.normal(0, 0.6, (600, 30))
+    result = evaluate(x, LABELS, ways=5, shots=3, queries=4, episodes=50, head=episodic.prototypes)
+    support, queries = result.episodes
+    distances = np.linalg.norm(x[queries][:, :, None] - x[support].mean(2)[:, None], axis=3)
+    right = np.take_along_axis(LABELS[support[..., 0]], distances.argmin(2), 1) == LABELS[queries]
+    assert queries.shape == (50, 20) and result.accuracy == pytest.approx(right.mean())
+    assert result.episode_interval == pytest.approx(
+        2.01 * right.mean(1).std(ddof=1) / 50**0.5, 1e-3
+    )
+    assert result.episode_interval <= result.interval
+
+
+def test_uneven_queries_and_classes_too_small_for_them(caplog):
+    labels = np.r_[LABELS, [30] * 8]
+    x = RNG.normal(size=(608, 4))
+    result = evaluate(x, labels, ways=5, shots=2, queries=7, imbalance=2, episodes=300)
+    support, queries = result.episodes
+    assert result.left_out == 1 and "1 classes are left out" in caplog.text
+    assert all(len({*s.ravel(), *q}) == 45 for s, q in zip(support, queries, strict=True))
+    counts = (labels[queries][..., None] == labels[support[:, None, :, 0]]).sum(1)
+    assert (counts.sum(1) == 35).all() and counts.max() == 18 and counts.min() == 0
+    # A Dirichlet-multinomial's deviation here is 4.8, a little less where classes run out.
+    assert 4.2 < counts.std() < 4.9 and result.accuracy == pytest.approx(0.2, abs=0.03)

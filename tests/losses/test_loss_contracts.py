@@ -33,6 +33,10 @@ GLOBAL = {
     "contrastive": lambda x, y, **axis: losses.contrastive_loss(x, x[:, ::-1], y > 0, **axis),
     "all siamese": all_pairs_siamese,
     "prototypical": lambda x, y, **axis: losses.prototypical_loss(x, y, x / 2, y, **axis),
+    "prototypical alone": losses.prototypical_loss,
+    "multi-similarity": losses.multi_similarity_loss,
+    "arcface": lambda x, y, **axis: losses.arcface_loss(x, y, jnp.eye(8, x.shape[1]), **axis),
+    "proxy": lambda x, y, **axis: losses.proxy_anchor_loss(x, y, jnp.eye(8, x.shape[1]), **axis),
     "cosine softmax": lambda x, y, **axis: losses.cosine_softmax_loss(
         x, y, jnp.eye(8, x.shape[1]), **axis
     ),

@@ -146,3 +146,22 @@ def test_equal_rows_are_zero_apart_and_no_others(width):
             found, expected = distance(e, *others), cdist(e, *others or [e])
             assert ((found == 0) == (expected == 0)).all()
             assert_allclose(found, expected, rtol=0.02)
+
+
+def test_arcface_proxy_anchor_and_multi_similarity_against_their_papers():
+    rng, labels = np.random.default_rng(0), np.array([0, 0, 1, 1, 1, 3])
+    x, vectors = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in rng.normal(size=(2, 6, 4)))
+    cosines, own = x @ vectors.T, np.eye(6, dtype=bool)[labels]
+
+    logits = np.exp(8 * np.cos(np.arccos(cosines) + 0.2 * own))
+    expected = -np.log(logits[own] / logits.sum(1)).mean()
+    assert_allclose(losses.arcface_loss(x, labels, vectors, scale=8, margin=0.2), expected, 1e-5)
+
+    pull = np.log1p((np.exp(-32 * (cosines - 0.1)) * own).sum(0)).sum() / 3
+    push = np.log1p((np.exp(32 * (cosines + 0.1)) * ~own).sum(0)).mean()
+    assert_allclose(losses.proxy_anchor_loss(x, labels, vectors), pull + push, 1e-5)
+
+    same, excess = labels[:, None] == labels, x @ x.T - 0.5
+    pull = np.log1p((np.exp(-2 * excess) * (same & ~np.eye(6, dtype=bool))).sum(1)) / 2
+    push = np.log1p((np.exp(50 * excess) * ~same).sum(1)) / 50
+    assert_allclose(losses.multi_similarity_loss(x, labels), np.mean(pull + push), 1e-5)
