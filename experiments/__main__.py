@@ -33,6 +33,7 @@ EXPERIMENTS = (
     "oneshot.galleries",
     "photos.galleries",
     "photos.training",
+    "photos.heads",
     "headline",
     "signs",
     "api",

@@ -5,6 +5,7 @@ from 0 to `ways` − 1, and `queries` (n, k), and returns logits (n, ways). `way
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from fewshot_jax._runtime import backend
+from fewshot_jax.errors import FewshotError
 from fewshot_jax.losses import _arrays
 from fewshot_jax.losses._arrays import dot
 from fewshot_jax.losses.distances import cosine_similarity, squared_l2_by_products
@@ -177,6 +180,32 @@ def graph(
     inverse_roots = jax.lax.rsqrt(jnp.diag(kernel))
     kernel = kernel * jnp.outer(inverse_roots, inverse_roots) + direct * cosines
     return scale * _kernel_ridge(kernel[:count, :count], kernel[count:, :count], one_hot, alpha)
+
+
+def _mapped(head: Head, x: Array, support: Array, queries: Array) -> Array:
+    _, ways, shots = support.shape
+
+    def one(rows: tuple[Array, Array]) -> Array:
+        logits = head(x[rows[0].ravel()], jnp.arange(ways).repeat(shots), x[rows[1]], ways)
+        if jnp.shape(logits) != (shape := (len(rows[1]), ways)):
+            raise FewshotError(f"A head must return shape {shape}, not {jnp.shape(logits)}.")
+        return logits
+
+    # One episode at a time stays in a CPU's cache.
+    return jax.lax.map(one, (support, queries), batch_size=None if backend.is_cpu() else 256)
+
+
+_mapped_once = jax.jit(_mapped, static_argnums=0)
+
+
+def over_episodes(
+    head: Head, x: np.ndarray, support: np.ndarray, queries: np.ndarray
+) -> np.ndarray:
+    """The logits (episodes, n, ways), from rows of `x`: (episodes, ways, shots), (episodes, n)."""
+    # A caller's head may read variables that have changed since it was last compiled.
+    is_ours = getattr(head, "__module__", None) == __name__
+    mapped = partial(_mapped_once, head) if is_ours else jax.jit(partial(_mapped, head))
+    return np.asarray(mapped(x, support, queries))
 
 
 def loss(head: Head, shots: int = 1) -> Callable[..., Array]:

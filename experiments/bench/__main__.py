@@ -64,7 +64,7 @@ def _time(group: str, result: dict[str, Any]) -> str:
     low, median, high = result["seconds"]
     text = f"{median:.3g} s" if median >= 1 else f"{1000 * median:.3g} ms"
     text += f" ±{(high - low) / 2 / median:.0%}" if high > low else ""
-    form = {"processes": ".2%", "training": ".2%", "pairs": ".4g"}.get(group)
+    form = {"processes": ".2%", "training": ".2%", "pairs": ".4g", "measures": ".2%"}.get(group)
     return text + (f", {result['value']:{form}}" if form and result["value"] else "")
 
 

@@ -28,6 +28,9 @@ _LOSSES = {
     "triplet, hard": True,
     "triplet, semi-hard": False,
     "cosine softmax": True,
+    "ArcFace": True,
+    "Proxy-Anchor": True,
+    "Multi-Similarity": True,
 }
 
 
@@ -82,6 +85,22 @@ def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
             "photographs", f"{title}, default", ours("fastest", *size), fastest, rounds, first
         )
     yield Case("photographs", "10,000 small, default", ours("fastest", 10_000), {})
+
+
+def _measures(peers: Path, scratch: Path) -> Iterator[Case]:
+    path = scratch / "episodes.npz"
+    for count, ways, shots, width in ((10_000, 5, 5, 384), (10_000, 5, 1, 64), (600, 20, 5, 640)):
+        sizes = {"count": count, "ways": ways, "shots": shots, "width": width}
+        ours = _worker(sys.executable, "measures", work="episodes", **sizes, save_to=path)
+        peer = {"easyfsl": _worker(peers, "peer_measures", work="episodes", path=path)}
+        title = f"{count:,} episodes, {ways}-way {shots}-shot, width {width}"
+        yield Case("measures", title, ours, peer, same_value=True)
+    for rows, width, each in ((60_000, 512, 5), (6000, 128, 60)):
+        request = {"work": "retrieval", "rows": rows, "width": width, "each": each}
+        ours = _worker(sys.executable, "measures", **request)
+        peer = {"pytorch-metric-learning": _worker(peers, "peer_measures", **request)}
+        title = f"retrieval, {rows:,} × {width}, {each} a class"
+        yield Case("measures", title, ours, peer, same_value=True)
 
 
 def _pairs(peers: Path, scratch: Path) -> Iterator[Case]:
@@ -145,6 +164,7 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
         )
 
     yield from _pairs(peers, scratch)
+    yield from _measures(peers, scratch)
 
     yield against_torch("inference", "embed 1 image", work="embed", count=1)._replace(
         rounds=_ROUNDS

@@ -179,12 +179,15 @@ LOSSES = {
         losses.normalize(f), y, mining="semihard"
     ),
     "cosine softmax": lambda f, g, y: losses.cosine_softmax_loss(f, y, g[: len(g) // 4]),
+    "ArcFace": lambda f, g, y: losses.arcface_loss(f, y, g[: len(g) // 4]),
+    "Proxy-Anchor": lambda f, g, y: losses.proxy_anchor_loss(f, y, g[: len(g) // 4]),
+    "Multi-Similarity": lambda f, g, y: losses.multi_similarity_loss(f, y),
 }
 
 
 def loss(name: str, rows: int, width: int) -> dict[str, Any]:
     inputs = jax.device_put(worker.loss_inputs(rows, width))
-    learned = (0, 1) if name in ("H-score", "cosine softmax") else 0
+    learned = (0, 1) if name in ("H-score", "cosine softmax", "ArcFace", "Proxy-Anchor") else 0
     both = jax.jit(jax.value_and_grad(LOSSES[name], learned))
     return worker.timed(lambda: float(jax.block_until_ready(both(*inputs))[0]))
 

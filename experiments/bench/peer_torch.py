@@ -1,5 +1,6 @@
 """PyTorch's and pytorch-metric-learning's side of the benchmark."""
 
+import math
 from typing import Any
 
 import torch
@@ -155,7 +156,10 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
     f, g, y = (torch.tensor(x, device=DEVICE) for x in worker.loss_inputs(rows, width))
     triplet = losses.TripletMarginLoss(0.2, reducer=reducers.MeanReducer())
     cosface = losses.CosFaceLoss(rows // 4, width, margin=0.1, scale=30)
-    cosface.W.data = g[: rows // 4].T.contiguous()
+    arcface = losses.ArcFaceLoss(rows // 4, width, margin=math.degrees(0.5))
+    proxy_anchor, multi = losses.ProxyAnchorLoss(rows // 4, width), losses.MultiSimilarityLoss()
+    cosface.W.data = arcface.W.data = g[: rows // 4].T.contiguous()
+    proxy_anchor.proxies.data = g[: rows // 4].clone()
     supcon, contrastive = losses.SupConLoss(0.1), losses.ContrastiveLoss()
     hard, semihard = miners.BatchHardMiner(), miners.TripletMarginMiner(0.2, "semihard")
     compute = {
@@ -165,8 +169,11 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
         "triplet, hard": lambda: triplet(f, y, hard(f, y)),
         "triplet, semi-hard": lambda: triplet(f, y, semihard(f, y)),
         "cosine softmax": lambda: cosface(f, y),
+        "ArcFace": lambda: arcface(f, y),
+        "Proxy-Anchor": lambda: proxy_anchor(f, y),
+        "Multi-Similarity": lambda: multi(f, y),
     }[name]
-    learned = [f.requires_grad_(), g.requires_grad_(), cosface.W]
+    learned = [f.requires_grad_(), g.requires_grad_(), cosface.W, arcface.W, proxy_anchor.proxies]
 
     def work() -> float:
         torch.autograd.grad(value := compute(), learned, allow_unused=True)

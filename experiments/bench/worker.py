@@ -37,6 +37,15 @@ def loss_inputs(rows: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return f, g, rng.permutation(rows) // 4
 
 
+def clusters(rows: int, width: int, each: int) -> tuple[np.ndarray, np.ndarray]:
+    """Unit vectors in classes of `each`, which overlap enough for mistakes."""
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(rows) // each
+    centres, noise = (rng.standard_normal((n, width), np.float32) for n in (labels.max() + 1, rows))
+    x = centres[labels] + np.float32(width**0.25 * 0.6) * noise
+    return x / np.linalg.norm(x, axis=1, keepdims=True), labels
+
+
 def once(work: Callable[[], Any]) -> tuple[Any, list[float]]:
     """Its result and its seconds, with any compilation."""
     began = time.perf_counter()

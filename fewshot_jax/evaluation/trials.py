@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -143,47 +142,25 @@ def pixel_distance(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
     return 2 * a @ b.mT - np.einsum("emk,emk->em", b, b)[:, None]
 
 
-def _in_chunks(function: Callable[..., np.ndarray], episodes: Episodes, width: int) -> np.ndarray:
-    """`function(support, queries)` of their row numbers, a bounded number of episodes at a time."""
-    count, ways, shots = episodes.support.shape
-    scores = np.empty((count, episodes.queries.shape[1], ways), np.float32)
-    rows = max(ways * shots, episodes.queries.shape[1])
-    chunk = min(count, max(1, _CHUNK_ELEMENTS // (rows * max(width, rows))))
+def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """(episodes, queries, ways): each query's mean score against each class's support."""
+    (count, ways, shots), queries = episodes.support.shape, episodes.queries.shape[1]
+    scores = np.empty((count, queries, ways), np.float32)
+    numbers = max(ways * shots, queries) * embeddings.shape[1]
+    chunk = min(count, max(1, _CHUNK_ELEMENTS // numbers))
     # The last chunk overlaps the one before it, so that all have one shape and one compilation.
     for start in [*range(0, count - chunk, chunk), count - chunk]:
         part = slice(start, start + chunk)
-        scores[part] = function(episodes.support[part].reshape(chunk, -1), episodes.queries[part])
+        support = embeddings[episodes.support[part].reshape(chunk, -1)]
+        each = np.asarray(compare(embeddings[episodes.queries[part]], support))
+        scores[part] = each.reshape(chunk, -1, ways, shots).mean(3)
+    return _finite(scores)
+
+
+def _finite(scores: np.ndarray) -> np.ndarray:
     if not np.isfinite(scores).all():
         raise FewshotError("The model gives NaN or infinite scores, so no accuracy can be stated.")
     return scores
-
-
-def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
-    """(episodes, queries, ways): each query's mean score against each class's support."""
-
-    def mean_scores(support: np.ndarray, queries: np.ndarray) -> np.ndarray:
-        each = np.asarray(compare(embeddings[queries], embeddings[support]))
-        return each.reshape(*queries.shape, *episodes.support.shape[1:]).mean(3)
-
-    return _in_chunks(mean_scores, episodes, embeddings.shape[1])
-
-
-def head_logits(head: Callable[..., Any], embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
-    """(episodes, queries, ways): the logits of a head of the form that `episodic` describes."""
-    import jax
-
-    _, ways, shots = episodes.support.shape
-
-    def logits(x: Any, support: Any, queries: Any) -> Any:
-        found = head(x[support], jax.numpy.arange(ways).repeat(shots), x[queries], ways)
-        if np.shape(found) != (len(queries), ways):
-            raise FewshotError(
-                f"The head must return logits of shape {len(queries), ways}, not {np.shape(found)}."
-            )
-        return found
-
-    mapped = jax.jit(jax.vmap(logits, (None, 0, 0)))
-    return _in_chunks(partial(mapped, jax.device_put(embeddings)), episodes, embeddings.shape[1])
 
 
 def credits(episodes: Episodes, scores: np.ndarray) -> np.ndarray:
@@ -290,7 +267,9 @@ def outcome(
     """By the `head` if there is one, and otherwise by `compare`."""
     if head is None:
         return Outcome(episodes, score(compare, embeddings, episodes))
-    return Outcome(episodes, head_logits(head, embeddings, episodes))
+    from fewshot_jax import episodic
+
+    return Outcome(episodes, _finite(episodic.over_episodes(head, embeddings, *episodes)))
 
 
 def most_ways(data: Dataset) -> int:
