@@ -156,16 +156,16 @@ def graph(
     *,
     neighbours: int = 7,
     reach: float = 0.9,
-    alpha: float = 0.3,
-    direct: float = 0.01,
+    alpha: float = 0.1,
+    direct: float = 0.3,
     scale: float = 10.0,
 ) -> Array:
     """Transductive: ridge regression under a diffusion kernel on the graph of all the rows.
 
     Each row is joined to its nearest `neighbours` by centred cosine. With that graph G normalised,
-    the kernel is (I − `reach` · G)⁻¹, scaled to a unit diagonal. `direct` times the cosine is added,
-    which names the rows that no path joins to an example. A query's logits depend on the other
-    queries, but assume nothing of how many each class has.
+    the kernel is (I − `reach` · G)⁻¹, scaled to a unit diagonal. `direct` times the cosine is
+    added, which names the rows that no path joins to an example. A query's logits depend on the
+    other queries, but assume nothing of how many each class has.
     """
     support, one_hot, queries = _episode(support, support_labels, queries, ways)
     rows, count = jnp.concatenate([support, queries]), len(support)

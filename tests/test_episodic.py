@@ -55,7 +55,7 @@ def test_the_graph_follows_queries_along_a_curve_that_prototypes_cut():
     x, truth = np.c_[np.cos(angles), np.sin(angles)], np.arange(16) // 8
     right = [
         np.mean(head(x[[0, 8]], [0, 1], x, 2).argmax(1) == truth)
-        for head in (episodic.prototypes, partial(episodic.graph, neighbours=2))
+        for head in (episodic.prototypes, partial(episodic.graph, neighbours=2, direct=0))
     ]
     assert right[0] < 0.7 and right[1] > 0.9
 

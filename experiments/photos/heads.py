@@ -23,10 +23,7 @@ PROTOCOL: Any = {"ways": 5, "queries": 10, "imbalance": 2, "episodes": 200}
 SHOTS, CLASS_TOKEN = (1, 5), 384
 OURS = "prototypes", "matching", "ridge", "logistic", "mcr"
 THEIRS = "PrototypicalNetworks", "BDCSPN", "LaplacianShot", "TIM"
-GRAPHS = [
-    {"neighbours": neighbours, "direct": direct, "alpha": alpha}
-    for neighbours, direct, alpha in itertools.product((4, 7), (0.03, 0.3), (0.1, 1.0))
-]
+GRAPHS = [{"neighbours": count, "direct": weight} for count in (4, 7) for weight in (0.03, 0.3)]
 
 
 def measure() -> Record:
