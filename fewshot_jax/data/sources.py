@@ -190,12 +190,12 @@ def _tfds(name: str) -> Source:
     from fewshot_jax.data.tfds.records import Records
 
     records = Records(name.removeprefix("tfds:"))
-    names = getattr(dict(records.features).get("label"), "names", None)
-    if "image" not in records.features or not names:
-        raise FewshotError(f"{name} needs an `image` feature and a class `label`.")
+    image_key, label_key = records.image_and_label()
+    if not (names := records.features[label_key].names):
+        raise FewshotError(f"{name} does not say how many classes `{label_key}` has.")
     own: dict[str, str] = {}  # from our name for a split to the data set's
     for split in sorted(records.splits, key=len):
-        first = records.read(split, np.arange(len(records.splits[split]))[:1], "label")
+        first = records.read(split, np.arange(len(records.splits[split]))[:1], label_key)
         labelled = any(label >= 0 for [label] in first)  # Some test splits withhold their labels.
         if labelled and (role := folders.split_named(split)):
             own.setdefault(role, split)
@@ -205,7 +205,7 @@ def _tfds(name: str) -> Source:
     def label(split: str) -> Dataset:
         rows = (
             (label, copies.identity(image if isinstance(image, bytes) else image.tobytes()))
-            for label, image in records.scan(split, "label", "image")
+            for label, image in records.scan(split, label_key, image_key)
         )
         labels, identities = np.fromiter(rows, (np.int64, 2)).T
         numbers = np.arange(len(labels))
@@ -213,7 +213,7 @@ def _tfds(name: str) -> Source:
         return data.where(labels >= 0)
 
     def fetch(split: str, rows: np.ndarray) -> Any:
-        found = [image for [image] in records.read(own[split], rows, "image")]
+        found = [image for [image] in records.read(own[split], rows, image_key)]
         alike = isinstance(found[0], np.ndarray) and len({image.shape for image in found}) == 1
         return np.stack(found) if alike else found
 

@@ -72,6 +72,24 @@ def test_a_users_builder_is_found_without_an_import(file, builder, name):
     assert_holds(f"tfds:{name}")
 
 
+def write_renamed(name, more="", supervised=None):
+    """A builder with `photo` and `class_id`, and perhaps a second label, `other`."""
+    write_builder(f"{name.lower()}.py", name)
+    file = Path(f"{name.lower()}.py")
+    text = file.read_text().replace("dict(image=", "dict(photo=")
+    text = text.replace("label=label", "class_id=label" + (", other=label" if more else ""))
+    text = text.replace("label=row", f"class_id=row{more}")
+    file.write_text(text.replace("builder=self,", f"builder=self, supervised_keys={supervised},"))
+    return f"tfds:{file}"
+
+
+def test_features_of_other_names_are_found_unless_that_is_ambiguous():
+    assert_holds(write_renamed("Renamed"))
+    assert_holds(write_renamed("Supervised", ", other=5 - row", ("photo", "class_id")))
+    with pytest.raises(FewshotError, match=r"class_id, other\. Which is the label"):
+        open_source(write_renamed("Ambiguous", ", other=5 - row"))
+
+
 def test_one_bit_and_palette_files_give_their_colours():
     pictures = [Image.fromarray(x > 127) for x in GREY[:3]]
     for x in GREY[3:]:

@@ -175,8 +175,30 @@ class Records:
         with _explained(name), contextlib.redirect_stdout(sys.stderr):
             builder = self._prepare(_registered(name), data_folder())
         self.name, self.folder, self.features = name, builder.data_dir, builder.info.features
+        self._supervised = builder.info.supervised_keys or ()
         with _explained(name, self.folder):
             self.splits = _undecoded_splits(builder)
+
+    def image_and_label(self) -> tuple[str, str]:
+        """The names of the features to learn from."""
+        image = "image" if "image" in self.features else self._only(tfds.features.Image, "image")
+        return image, self._only(tfds.features.ClassLabel, "label")
+
+    def _only(self, kind: type, usual: str) -> str:
+        """The feature of this kind that has the usual name, or is supervised, or is alone."""
+        found = [name for name, feature in self.features.items() if isinstance(feature, kind)]
+        if usual in found:
+            return usual
+        found = [name for name in found if name in self._supervised] or found
+        if not found:
+            raise FewshotError(f"tfds:{self.name} has no {kind.__name__} feature.")
+        if len(found) > 1:
+            raise FewshotError(
+                f"tfds:{self.name} has several {kind.__name__} features: {', '.join(sorted(found))}"
+                f". Which is the {usual}? Name it in its builder's `supervised_keys`, and prepare "
+                "the data set again."
+            )
+        return found[0]
 
     def _prepare(self, name: str, root: Path) -> Any:
         try:
