@@ -11,7 +11,7 @@ from fewshot_jax.errors import FewshotError
 # Before any data is read or any device is known, only what no machine could hold is refused.
 _ANY_MACHINE = 1 << 40
 _ALL_PAIRS = ("supcon", "triplet-hard", "triplet-semihard", "all-pairs", "all-pairs-contrastive")
-_MATRICES_OF_PAIRS = dict.fromkeys(_ALL_PAIRS, 3) | {"prototypical": 1}
+_MATRICES_OF_PAIRS = dict.fromkeys(_ALL_PAIRS, 3) | {"multi-similarity": 3, "prototypical": 1}
 
 
 def _numbers(recipe: Any, devices: int, table_rows: int) -> dict[str, float]:

@@ -12,8 +12,12 @@ from fewshot_jax.training.settings import MAX_STEPS
 
 SiameseLoss = Literal[
     "cosine-softmax",
+    "arcface",
+    "proxy-anchor",
     "supcon",
+    "multi-similarity",
     "prototypical",
+    "mcr",
     "triplet-hard",
     "triplet-semihard",
     "pair",
@@ -26,7 +30,8 @@ SiameseLoss = Literal[
     "soft-hgr",
 ]
 
-_NEED_LABELS = ("cosine-softmax", "hscore-table", "pair", "contrastive")
+LEARN_CLASS_VECTORS = ("cosine-softmax", "arcface", "proxy-anchor", "hscore-table")
+_NEED_LABELS = (*LEARN_CLASS_VECTORS, "pair", "contrastive")
 _MAX_PAIRS_AN_EPOCH = _MAX_TRIAL_IMAGES = 200_000_000
 _SOFT_HGR_EXAMPLES = 32  # Each pair of examples is compiled on its own.
 

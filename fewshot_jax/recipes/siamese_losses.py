@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fewshot_jax import losses
+from fewshot_jax import episodic, losses
 from fewshot_jax.models.heads import init_pair_head, pair_logits
 from fewshot_jax.models.layers import BatchNorm, FastDense
 from fewshot_jax.models.modes import TrainingRows
@@ -40,7 +40,7 @@ def _on_given_pairs(recipe: SiameseRecipe, head: Any, f: Array, batch: TrainingR
 def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: TrainingRows) -> Metrics:
     labels, margin = batch.labels, _given(margin=recipe.margin)
     scale, count = recipe.scale or _SCALES.get(recipe.loss, 30.0), len(f) // recipe.examples
-    unit = losses.normalize(f)
+    unit, given_scale = losses.normalize(f), _given(scale=recipe.scale)
     # On a sphere of fixed radius, a loss cannot spend its effort on the lengths.
     sphere = unit * scale**0.5
     # The batch holds one example of every class, then a second of each, and so on.
@@ -49,6 +49,16 @@ def _on_classes(recipe: SiameseRecipe, head: Any, f: Array, batch: TrainingRows)
     choices: dict[str, Callable[[], Array]] = {
         "cosine-softmax": lambda: losses.cosine_softmax_loss(
             f, labels, head["table"], scale=scale, **margin
+        ),
+        "arcface": lambda: losses.arcface_loss(f, labels, head["table"], **given_scale, **margin),
+        "proxy-anchor": lambda: losses.proxy_anchor_loss(
+            f, labels, head["table"], **given_scale, **margin
+        ),
+        "multi-similarity": lambda: losses.multi_similarity_loss(
+            f, labels, **_given(beta=recipe.scale, base=recipe.margin)
+        ),
+        "mcr": lambda: episodic.loss(partial(episodic.mcr, **given_scale), recipe.examples - 1)(
+            unit, labels, recipe.examples
         ),
         "supcon": lambda: losses.supervised_contrastive_loss(f, labels, temperature=1 / scale),
         "prototypical": lambda: losses.prototypical_loss(

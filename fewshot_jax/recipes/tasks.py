@@ -20,7 +20,13 @@ from fewshot_jax.models.cnn import Encoder
 from fewshot_jax.models.heads import LabelHScore, LogLoss
 from fewshot_jax.models.modes import TrainingRows
 from fewshot_jax.recipes import memory
-from fewshot_jax.recipes.settings import MCRRecipe, Optimization, Recipe, SiameseRecipe
+from fewshot_jax.recipes.settings import (
+    LEARN_CLASS_VECTORS,
+    MCRRecipe,
+    Optimization,
+    Recipe,
+    SiameseRecipe,
+)
 from fewshot_jax.recipes.siamese_losses import SiameseObjective
 from fewshot_jax.training import devices
 from fewshot_jax.training.loop import NO_VALIDATION, Validation
@@ -127,7 +133,7 @@ def classifier_task(recipe: MCRRecipe, loss: str, data: Dataset) -> Task:
 
 def siamese_task(recipe: SiameseRecipe, data: Dataset) -> Task:
     size, orientations = recipe.batch_size, recipe.orientations
-    learns_table = recipe.loss in ("cosine-softmax", "hscore-table")
+    learns_table = recipe.loss in LEARN_CLASS_VECTORS
     rows_a_class = orientations if learns_table else 0
     require_room(recipe, rows_a_class * len(data.class_names) * (1 + recipe.composites))
     if recipe.composites:
