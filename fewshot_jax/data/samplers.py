@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 
@@ -18,6 +19,7 @@ class Batch(NamedTuple):
     weights: Any  # 0 for padding
     seeds: Any  # of the row's augmentation and dropout; 0 leaves the image as it is
     orientations: Any  # which of the eight rotations and mirror images
+    step: Any = None  # The loop fills this in, for a loss that asks for it.
 
 
 Sampler = Callable[[int], Batch]
@@ -113,6 +115,32 @@ def _classes_a_batch(batch_size: int, examples: int, names: tuple[str, str] = _F
     return batch_size // examples
 
 
+def _large_enough(data: Dataset, examples: int, name: str) -> np.ndarray:
+    """For each class, whether it has `examples` rows. The others are counted in a warning."""
+    large = data.counts >= examples
+    if len(small := np.flatnonzero(~large)):
+        found = (
+            f"{len(small):,} of {len(large):,} classes, such as {data.class_names[small[0]]}, "
+            f"have too few examples for {name} {examples}"
+        )
+        if large.sum() < 2:
+            raise FewshotError(f"{found}, and training needs two classes.")
+        log.warning(f"{found}, and are left out of training.")
+    return large
+
+
+def _shared_out(rng: np.random.Generator, sizes: np.ndarray, places: int, each: int) -> np.ndarray:
+    """As `distinct`, for classes of these `sizes` that take turns to fill more `places`.
+
+    No member of a class is drawn twice until all of them have been drawn.
+    """
+    members = np.empty((places, each), np.int64)
+    for number, size in enumerate(sizes):
+        own = members[number :: len(sizes)]
+        own[:] = np.resize(rng.choice(size, min(size, own.size), replace=False), own.shape)
+    return members
+
+
 def classes(
     data: Dataset,
     batch_size: int,
@@ -124,17 +152,15 @@ def classes(
 ) -> Sampler:
     """`examples` images of each of several classes, in `examples` blocks of the same class order.
 
-    Where there are too few classes to fill the batch, they repeat, under the same label.
+    Classes with fewer images are left out. Where there are too few classes to fill the batch, they
+    repeat, under the same label and with other images if they have enough.
     `names` are what the user calls `batch_size` and `examples`.
     """
-    count, shortest = _classes_a_batch(batch_size, examples, names), data.counts.argmin()
-    if (short := examples - data.counts[shortest]) > 0:
-        raise FewshotError(
-            f"Class {data.class_names[shortest]} has {data.counts[shortest]} images, "
-            f"{short} short of {names[1]} {examples}."
-        )
+    count = _classes_a_batch(batch_size, examples, names)
+    large = _large_enough(data, examples, names[1])
     groups = list(data.alphabet_classes.values()) if alphabets else []
     groups = groups or [np.arange(len(data.class_names))]
+    groups = [group[large[group]] for group in groups if large[group].any()]
     pools = [group * orientations + turn for group in groups for turn in range(orientations)]
     everything = np.concatenate(pools)
     chances = np.array([len(pool) for pool in pools]) / len(everything)
@@ -145,9 +171,13 @@ def classes(
         if alphabets and data.alphabets:
             picked = rng.choice(len(pools), min(alphabets, len(pools)), replace=False, p=chances)
             pool = np.concatenate([pools[i] for i in picked])
-        labels = np.resize(rng.choice(pool, min(count, len(pool)), replace=False), count)
-        characters = labels // orientations
-        rows = data.row(characters, distinct(rng, data.counts[characters], examples).T).ravel()
+        chosen = rng.choice(pool, min(count, len(pool)), replace=False)
+        labels, sizes = np.resize(chosen, count), data.counts[chosen // orientations]
+        if len(chosen) == count:
+            members = distinct(rng, sizes, examples)
+        else:
+            members = _shared_out(rng, sizes, count, examples)
+        rows = data.row(labels // orientations, members.T).ravel()
         labels = np.tile(labels, examples)
         seeds = _seeds(rng, batch_size)
         return Batch(rows, labels, np.ones_like(rows), seeds, labels % orientations)

@@ -22,6 +22,7 @@ from fewshot_jax.embedding.inputs import ArrayInputs, ImageReader, Inputs
 from fewshot_jax.embedding.pretrained import Reference
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes, networks
+from fewshot_jax.models.from_nnx import FromNNX
 from fewshot_jax.open_set.class_scores import best_classes
 
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
@@ -201,6 +202,12 @@ class Model:
         best, chances = best_classes(self.probabilities(embeddings), count)
         known = self.known(embeddings, false_accept_rate)
         return answers.predictions(self.class_names, best, chances, known, best[:, :0])
+
+    def to_nnx(self) -> Any:
+        """A copy of the NNX module that was trained, with these weights, in inference mode."""
+        if not isinstance(self.network, FromNNX):
+            raise FewshotError(f"{self.name} was not made from an instance of an NNX module.")
+        return self.network.copy_with(self.variables)
 
     def save(self, path: PathLike) -> None:
         """Write the file that `load_model` opens. Your own module is not in it: pass that again."""

@@ -26,6 +26,7 @@ class TrainingRows(NamedTuple):
     axis_name: Hashable | None = None
     labels: Any = None  # the sampler's, which count each orientation of a class as a class
     orientations: Any = None
+    step: Any = None  # the number of the step, from 0
 
 
 def is_ours(module: Any) -> bool:
@@ -41,7 +42,8 @@ def offered(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in parameters}
 
 
-def _switches(function: Callable[..., Any], train: bool) -> dict[str, bool]:
+def switches(function: Callable[..., Any], train: bool) -> dict[str, bool]:
+    """The arguments that put `function` in training or in inference."""
     names = dict.fromkeys(("train", "training", "is_training"), train)
     return offered(function, **names, deterministic=not train)
 
@@ -105,31 +107,30 @@ class _Mode(NamedTuple):
         (model.train if self.train else model.eval)()
         call = partial(method, model) if callable(method) else getattr(model, method or "__call__")
         given = inspect.signature(call).bind_partial(*arguments, **options).arguments
-        switches = {
-            name: on for name, on in _switches(call, self.train).items() if name not in given
-        }
-        return call(*arguments, **options, **switches)
+        missing = {name: on for name, on in switches(call, self.train).items() if name not in given}
+        return call(*arguments, **options, **missing)
 
 
-def in_mode(
-    module: Any, run: Callable[..., Any], *inputs: Any, train: bool, rows: Any = None
-) -> Any:
-    """`run(*inputs)`, which is the module's `apply` or `init`, in training or in inference."""
-    switches = _switches(module.__call__, train)
-    options = switches | (offered(module.__call__, training_rows=rows) if rows else {})
+def in_mode(module: Any, run: Callable[..., Any], *inputs: Any, train: bool, **offers: Any) -> Any:
+    """`run(*inputs)`, which is the module's `apply` or `init`, in training or in inference.
+
+    The module is also given those of `offers` that it has a parameter for.
+    """
+    mode = switches(module.__call__, train)
+    options = mode | offered(module.__call__, **offers)
 
     def call() -> Any:
         try:
             return run(*inputs, **options)
         except (TypeError, ValueError):
-            if not switches:
+            if not mode:
                 raise
             # `nn.remat` and `nn.jit` may know a static switch only by its position.
             bound = inspect.signature(module.__call__).bind(*inputs, **options)
             bound.apply_defaults()
             return run(*bound.args, **bound.kwargs)
 
-    with nn.intercept_methods(_Mode(train, rows).intercept):
+    with nn.intercept_methods(_Mode(train, offers.get("training_rows")).intercept):
         return call() if is_ours(module) else with_fast_layers(call)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from flax import traverse_util
 
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.models.from_nnx import as_linen
 
 _PACKAGE = "fewshot_jax.models"
 
@@ -43,14 +44,14 @@ def _restored(value: Any, kind: Any = None) -> Any:
     return tuple(map(_restored, value)) if isinstance(value, list) else value
 
 
-def build(description: dict[str, Any], supplied: nn.Module | None = None) -> nn.Module:
+def build(description: dict[str, Any], supplied: Any = None) -> nn.Module:
     if (name := description["name"]) is None:
         if supplied is None:
             raise FewshotError(
                 f"This was made with your own module, {description['class']}. Open it in Python, "
                 "and pass that as `module`."
             )
-        return supplied
+        return as_linen(supplied)
     if (kind := _kind(name)) is None:
         raise FewshotError(f"This release has no network named {name!r}. Upgrade fewshot-jax.")
     types = {each.name: each.type for each in dataclasses.fields(kind)}

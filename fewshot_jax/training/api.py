@@ -20,6 +20,7 @@ from fewshot_jax.embedding.inputs import ArrayInputs
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
+from fewshot_jax.models.from_nnx import as_linen
 from fewshot_jax.models.heads import LabelHScore, LogLoss
 from fewshot_jax.training import devices, identity, loop
 from fewshot_jax.training.runs import Run, Stage, open_run
@@ -65,7 +66,7 @@ def _require_classes(labels: Any, loss: LabelHScore | LogLoss) -> None:
 
 
 def train(
-    module: nn.Module,
+    module: Any,
     loss: Any,
     inputs: Any,
     labels: Any = None,
@@ -84,17 +85,20 @@ def train(
     variables: dict[str, Any] | None = None,
     progress: bool = True,
 ) -> Model:
-    """Train any Linen module on any loss, over every device and host.
+    """Train any Flax module on any loss, over every device and host.
 
     Args:
-        module: called with a batch of `inputs`, and with `train` if it takes that.
+        module: called with a batch of `inputs`, and with `train` if it takes that. An NNX
+            module starts from its own weights, and is not changed.
         loss: `loss(features, labels)` of the whole batch: a scalar, or a dict of scalars with the
-            key "loss". The parameters of a Flax module are learned too.
+            key "loss". The parameters of a Flax module are learned too. It is given `step`, from
+            0, if it takes that.
         inputs, labels: arrays, lists of rows, or pytrees of those, with a row an example. Labels
             that are text are numbered in sorted order.
         steps, batch_size: the batch is the total over all devices, and at most all the rows.
         optimizer: by default AdamW, warming up to 0.003 and decaying to zero.
-        examples_per_class: draw each batch class by class, this many rows of each.
+        examples_per_class: draw each batch class by class, this many rows of each. Smaller
+            classes are left out.
         augment: `augment(key, inputs)`, in JAX. Each call gets a batch of one row and its own key.
         validate: `validate(trained)`: a score, or a dict of them, for the history.
         out: a folder for checkpoints and the log. The same call resumes; another is refused.
@@ -111,8 +115,9 @@ def train(
     >>> round(trained.embed([[-0.5]]).item(), 1)
     0.5
     """
+    module, loss = as_linen(module), as_linen(loss)
     if not isinstance(module, nn.Module):
-        raise FewshotError(f"`module` must be an instance of a Flax Linen module, not {module!r}.")
+        raise FewshotError(f"`module` must be an instance of a Flax module, not {module!r}.")
     if keep_best and not validate:
         raise FewshotError("`keep_best` needs `validate`.")
     inputs = rows.numeric("inputs", inputs)

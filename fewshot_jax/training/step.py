@@ -93,7 +93,7 @@ class State(NamedTuple):
 def placeholder_rows(count: int) -> TrainingRows:
     """Stands for a batch's description outside a step."""
     ones = jnp.ones(count, jnp.int32)
-    return TrainingRows(ones, ones.astype(jnp.float32), None, 0 * ones, 0 * ones)
+    return TrainingRows(ones, ones.astype(jnp.float32), None, 0 * ones, 0 * ones, 0 * ones[0])
 
 
 def augmented(method: Method, inputs: Any, rows: TrainingRows) -> Any:
@@ -117,7 +117,8 @@ def augmented(method: Method, inputs: Any, rows: TrainingRows) -> Any:
 
 def _loss_inputs(loss: Any, features: Any, labels: Any) -> tuple[Any, ...]:
     parameters = inspect.signature(loss).parameters.values()
-    wanted = labels is not None or sum(each.default is each.empty for each in parameters) > 1
+    required = {each.name for each in parameters if each.default is each.empty}
+    wanted = labels is not None or len(required - {"step", "train", "training_rows"}) > 1
     return (features, labels) if wanted else (features,)
 
 
@@ -139,16 +140,16 @@ def _streams(key: Array, **more: Array) -> dict[str, Array]:
 
 
 def _run(
-    module: nn.Module, variables: Any, rngs: Any, rows: TrainingRows | None, *inputs: Any
+    module: nn.Module, variables: Any, rngs: Any, *inputs: Any, **offers: Any
 ) -> tuple[Any, Any]:
     """In training: the outputs, and the variables after it. Variables of None are initialised."""
     if variables is None:
         init = partial(module.init_with_output, rngs)
-        return modes.in_mode(module, init, *inputs, train=True, rows=rows)
+        return modes.in_mode(module, init, *inputs, train=True, **offers)
     # A new name keeps `nn.jit` from reusing an earlier trace, which holds that step's rows.
     mutable = [*(name for name in variables if name != "params"), uuid.uuid4().hex]
     apply = partial(module.apply, variables, rngs=rngs, mutable=mutable)
-    outputs, updated = modes.in_mode(module, apply, *inputs, train=True, rows=rows)
+    outputs, updated = modes.in_mode(module, apply, *inputs, train=True, **offers)
     return outputs, {**variables, **updated}
 
 
@@ -158,18 +159,19 @@ def apply_module(
     """The features, and the module's variables with their new statistics."""
     device = 0 if rows.axis_name is None else jax.lax.axis_index(rows.axis_name)
     rngs = _streams(jax.random.fold_in(key, 2 + device), **{modes.ROW_DROPOUT: key})
-    return _run(method.module, variables, rngs, rows, inputs)
+    return _run(method.module, variables, rngs, inputs, training_rows=rows)
 
 
 def apply_loss(
     method: Method, variables: Any, features: Any, labels: Any, rows: TrainingRows, key: Array
 ) -> tuple[Metrics, Any]:
     """The metrics, and the loss's variables with their new statistics."""
+    offers = {"training_rows": rows, "step": rows.step}
     if isinstance(loss := method.loss, nn.Module):
         inputs = _loss_inputs(loss.__call__, features, labels)  # type: ignore[operator]
-        result, variables = _run(loss, variables, _streams(key), rows, *inputs)
+        result, variables = _run(loss, variables, _streams(key), *inputs, **offers)
         return _metrics(result), variables
-    options = modes.offered(loss, training_rows=rows, train=True)
+    options = modes.offered(loss, train=True, **offers)
     return _metrics(loss(*_loss_inputs(loss, features, labels), **options)), {}
 
 
@@ -199,7 +201,7 @@ def init_state(method: Method, inputs: Any, labels: Any, seed: Array | int) -> S
     # This generator compiles in a third of the default one's time.
     module_key, loss_key = jax.random.split(jax.random.key(seed, impl="rbg"))
     inputs = augmented(method, inputs, placeholder_rows(len(jax.tree.leaves(inputs)[0])))
-    features, variables = _run(method.module, None, _streams(module_key), None, inputs)
+    features, variables = _run(method.module, None, _streams(module_key), inputs)
     size = method.batch_size
     features = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), features)
     metrics, learned = apply_loss(method, None, features, labels, placeholder_rows(size), loss_key)
@@ -256,7 +258,7 @@ def objective(
             with convolution.batch_split_over(devices.mesh()):
                 features, variables = apply_module(method, now.variables, inputs, own, key)
             features = devices.everywhere(devices.split_rows(features))
-        rows = described(whole, None)
+        rows = described(whole, None)._replace(step=whole.step[0])
         metrics, learned = apply_loss(method, now.loss_variables, features, labels, rows, key)
         return metrics["loss"], (Weights.of(variables, learned), metrics)
 

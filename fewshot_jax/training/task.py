@@ -11,7 +11,7 @@ import optax
 
 from fewshot_jax._runtime import backend
 from fewshot_jax.data import rows
-from fewshot_jax.data.samplers import Sampler
+from fewshot_jax.data.samplers import Batch, Sampler
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.models import modes
 from fewshot_jax.training import devices, step
@@ -113,8 +113,10 @@ def _packed_batches(task: Task, span: range, length: int) -> tuple[np.ndarray, A
     Only a CPU gets padding steps, which it skips; they save it a second compilation.
     """
     length = length if backend.is_cpu() else len(span)
-    packed = np.zeros((length, 5, devices.padded_size(task.batch_size)), np.int32)
-    packed[: len(span), :, : task.batch_size] = [task.sampler(step) for step in span]
+    packed = np.zeros((length, len(Batch._fields), devices.padded_size(task.batch_size)), np.int32)
+    for place, number in enumerate(span):
+        batch = task.sampler(number)._replace(step=np.full(task.batch_size, number))
+        packed[place, :, : task.batch_size] = batch
     return packed, rows.take(task.labels, packed[:, 0])
 
 

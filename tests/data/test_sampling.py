@@ -68,8 +68,31 @@ def test_class_batches_hold_distinct_classmates_of_one_alphabet():
         assert len({DATA.alphabets[label] for label in LABELS[batch.rows]}) == 1
 
 
+def test_small_classes_are_left_out_and_counted_once(caplog):
+    labels = np.repeat(np.arange(5), [1, 4, 2, 3, 5])
+    data = replace(Dataset.named(labels, labels), alphabets=tuple("ABBCC"))
+    for alphabets in (0, 1):
+        caplog.clear()
+        sample = samplers.classes(data, 6, 3, 1, alphabets, 0)
+        rows = np.concatenate([sample(step).rows for step in range(40)])
+        assert set(rows) == set(np.flatnonzero(np.isin(labels, [1, 3, 4])))
+        [warning] = caplog.messages
+        assert "2 of 5 classes" in warning
+    with pytest.raises(FewshotError, match=r"4 of 5 classes.*needs two"):
+        samplers.classes(data, 10, 5, 1, 0, 0)
+
+
+def test_a_repeated_class_uses_all_its_rows_before_any_twice():
+    labels = np.repeat([0, 1, 2], [9, 30, 4])
+    sample = samplers.classes(Dataset.named(labels, labels), 27, 3, 1, 0, 0)
+    for batch in map(sample, range(20)):
+        assert_array_equal(labels[batch.rows], batch.labels)
+        assert np.bincount(labels[np.unique(batch.rows)]).tolist() == [9, 9, 4]
+        assert all(len(set(place)) == 3 for place in batch.rows.reshape(3, -1).T)
+
+
 def test_short_classes_and_alphabets_are_named():
-    with pytest.raises(FewshotError, match="Class 0 has 5 images, 1 short"):
+    with pytest.raises(FewshotError, match="such as 0, have too few examples for --examples 6"):
         samplers.classes(DATA, 12, 6, 1, 0, 0)
     with pytest.raises(FewshotError, match="Alphabet B has 5 classes, 2 short of 7-way"):
         trials.draw(DATA, "within-alphabet", 7, 1, 10, 0)

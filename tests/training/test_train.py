@@ -62,6 +62,23 @@ def test_layers_without_a_flag_still_train_and_infer():
     assert_allclose(trained.embed(X), (X - X.mean(0)) / X.std(0), atol=1e-3)
 
 
+class Counting(nn.Module):
+    def __call__(self, f, step):
+        return counting(f, step)
+
+
+def counting(f, step):
+    return {"loss": 0 * f.sum(), "number": step}
+
+
+@pytest.mark.parametrize("loss", [counting, Counting()])
+def test_a_loss_is_told_the_step_across_a_resumption(loss):
+    trained = interrupted_once(nn.Dense(1), loss, X, steps=40)
+    ends = np.array([0, *(line["step"] for line in trained.history)])
+    # A line holds the mean since the line before.
+    assert_allclose([line["number"] for line in trained.history], (ends[:-1] + ends[1:] - 1) / 2)
+
+
 def test_a_line_search_reaches_least_squares():
     y = Y + RNG.normal(size=Y.shape).astype("f")
     trained = train(nn.Dense(1), squares, X, y, steps=15, optimizer=optax.lbfgs())
