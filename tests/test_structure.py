@@ -15,7 +15,8 @@ def imported_parts(path):
 
 
 def test_imports_point_down_the_documented_layers_without_a_cycle():
-    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    layers = (ROOT / "docs/architecture.md").read_text().partition("## The layers")[2]
+    rows = re.findall(r"^\| (`.*?`) \|", layers, re.M)
     depth = {part: row for row, text in enumerate(rows) for part in re.findall(r"`(\w+)", text)}
     needs = {}
     for path in (ROOT / "fewshot_jax").rglob("*.py"):
@@ -35,6 +36,15 @@ def test_one_file_asks_for_the_backend_and_no_recipe_reaches_the_core():
     assert [name for name in texts if "default_backend" in texts[name]] == ["_runtime/backend.py"]
     core = (name for name in texts if not name.startswith(("cli/", "recipes/")))
     assert not [name for name in core if re.search(r"\brecipe[.,:)]", texts[name])]
+
+
+def test_nothing_below_the_commands_and_recipes_prints():
+    printing = {
+        path.relative_to(ROOT / "fewshot_jax").parts[0]
+        for path in (ROOT / "fewshot_jax").rglob("*.py")
+        if re.search(r"\bprint\(|terminal\.note\(", path.read_text()) and path.stem != "terminal"
+    }
+    assert printing <= {"cli", "recipes"}
 
 
 def test_the_page_of_public_names_is_current():

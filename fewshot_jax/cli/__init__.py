@@ -23,7 +23,7 @@ COMMANDS = {
     "list": "show a gallery's classes",
     "remove": "remove classes or examples from a gallery",
     "audit": "find a gallery's mislabelled examples, copies and weak classes",
-    "calibrate": "show a gallery more labelled images, to refine its confidence and threshold",
+    "calibrate": "show a gallery more images like its queries, to refine its confidence",
     "export": "write a gallery, a classifier or an encoder as a jax.export file",
 }
 # Each other command has a file of its own name.

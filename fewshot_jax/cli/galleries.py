@@ -105,7 +105,7 @@ class Remove(OnGallery):
     """Remove classes or single examples from a gallery."""
 
     names: Annotated[Positional[list[str]], arg(metavar="NAME...")]
-    """Of classes or examples, as `fewshot list` and `fewshot audit` show them."""
+    """Of classes or examples, as `fewshot list` shows them; or the files that they came from."""
 
 
 def run_remove(arguments: list[str]) -> None:
@@ -144,10 +144,10 @@ def run_audit(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Calibrate(OnGallery):
-    """Show a gallery more labelled images, to refine its confidence and `known` threshold."""
+    """Show a gallery more images like its queries, to refine its confidence and `known`."""
 
     folder: Annotated[Positional[Path | None], arg(metavar="FOLDER")] = None
-    """A subfolder a class: at least five, of two or more images. They need not be enrolled."""
+    """A subfolder a class: five or more, of two or more images. Or loose images of no class."""
     reset: bool = False
     """Forget all earlier calibration first."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn import base
 from sklearn.utils import compute_class_weight
@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
 from fewshot_jax.estimators.network import BATCH_SIZE, Network, Scaler, Trainer, require_count
+from fewshot_jax.evaluation.calibration import best_sharpness
 from fewshot_jax.mcr import ridge, rows
 from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectra
 from fewshot_jax.mcr.groups import checked_groups, find_groups
@@ -30,16 +31,15 @@ def _calibrated(data: rows.Labelled, model: mcr.LabelModel) -> LinearMap:
     """The closed form's scores, times the factor that makes their softmax fit the labels best."""
     slopes = model.g.T * model.prior
     scores = data.centred @ slopes[data.varying] + model.prior
-    spread = data.shares @ np.ptp(scores, axis=1) + 1e-12
     # Labels are smoothed, since a few rows that are all right do not show that all will be.
     doubt = 1 / (data.count + 2)
 
-    def cross_entropy(log_factor: float) -> float:
-        logs = log_softmax(np.exp(log_factor) / spread * scores, 1)
+    def cross_entropy(factor: float) -> float:
+        logs = log_softmax(factor * scores, 1)
         own = logs[np.arange(len(logs)), data.classes]
         return -data.shares @ ((1 - doubt) * own + doubt * logs.mean(1))
 
-    factor = np.exp(minimize_scalar(cross_entropy, bounds=(-6, 6)).x) / spread
+    factor = best_sharpness(cross_entropy, data.shares @ np.ptp(scores, axis=1))
     return LinearMap(model.mean, factor * slopes, factor * model.prior)
 
 

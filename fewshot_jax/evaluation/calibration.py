@@ -1,5 +1,6 @@
 """What scores mean: a classifier's temperature, and an encoder's typical scores of pairs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -38,6 +39,15 @@ def tempered(scores: np.ndarray, sharpness: float) -> np.ndarray:
     return (1 - _DOUBT) * softmax + _DOUBT / scores.shape[1]
 
 
+def best_sharpness(loss: Callable[[float], float], spread: float) -> float:
+    """The inverse temperature that minimises `loss`, for scores that span about `spread`."""
+    # Ever finer grids: the curve is flat at both ends, and SciPy is slow to import.
+    sharpness = 1 / (spread or 1.0)
+    for reach in (256, 4, 2**0.5, 2**0.125):
+        sharpness = min(sharpness * np.geomspace(1 / reach, reach, 9), key=loss)
+    return float(sharpness)
+
+
 def fit_sharpness(scores: np.ndarray, labels: np.ndarray) -> float:
     """The inverse temperature under which the best class's probability is most truthful."""
     # A few answers that are all right do not show that the model always is.
@@ -47,11 +57,7 @@ def fit_sharpness(scores: np.ndarray, labels: np.ndarray) -> float:
         best = tempered(scores, sharpness).max(1)
         return -np.mean(truth * np.log(best) + (1 - truth) * np.log1p(-best))
 
-    # Ever finer grids: the curve is flat at both ends, and SciPy is slow to import.
-    sharpness = 1 / (float(np.ptp(scores, axis=1).mean()) or 1.0)
-    for reach in (256, 4, 2**0.5, 2**0.125):
-        sharpness = min(sharpness * np.geomspace(1 / reach, reach, 9), key=cross_entropy)
-    return float(sharpness)
+    return best_sharpness(cross_entropy, float(np.ptp(scores, axis=1).mean()))
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import threading
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +15,7 @@ from fewshot_jax.data.images import folders
 from fewshot_jax.embedding.answers import Label, Prediction, predictions, without_photographs
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, rate_or_default
-from fewshot_jax.gallery import contents, reading, selecting
+from fewshot_jax.gallery import calibrating, contents, reading, selecting
 from fewshot_jax.gallery.contents import Contents
 from fewshot_jax.gallery.draft import Draft
 from fewshot_jax.gallery.examples import NO_CLASS, Enrolment, checked_label, checked_labels
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from fewshot_jax.gallery.audit import Audit
 
 PathLike = str | os.PathLike[str]
-_MIN_CALIBRATION_CLASSES = 5
 
 
 class Gallery:
@@ -148,16 +146,11 @@ class Gallery:
         """
         with self._lock:
             now = self._contents
-            enrolment = Enrolment(now.calibration.take([]) if examples is None else now.calibration)
-            if examples is not None:
-                if labels is None and isinstance(examples, str | os.PathLike):
-                    examples, labels = _calibration_files(Path(examples), now.examples.classes)
-                elif labels is not None:
-                    labels = checked_labels(labels, len(labels))
-                items = reading.listed(now.model, examples)
-                found = reading.examples(now.model, items, NO_CLASS, now.width)
-                enrolment.add(found if labels is None else _labelled(found, labels))
-            self._draft = Draft(replace(now, calibration=enrolment.examples()))
+            if examples is None:
+                evidence = now.calibration.take([])
+            else:
+                evidence = calibrating.extended(now, examples, labels)
+            self._draft = Draft(replace(now, calibration=evidence))
         return self
 
     def predict(
@@ -267,27 +260,6 @@ class Gallery:
             gallery = cls.load(path, model) if file.exists() and file.stat().st_size else cls(model)
             yield gallery
             gallery.save(path)
-
-
-def _calibration_files(folder: Path, enrolled: Any) -> tuple[list[Path], list[Label]]:
-    """Where all files lie loose, they are strangers, unless named for an enrolled class."""
-    files, labels = zip(*folders.labelled_files(folder), strict=True)
-    if all(file.parent == folder for file in files):
-        names = set(map(str, enrolled))
-        return list(files), [label if label in names else NO_CLASS for label in labels]
-    return list(files), list(labels)
-
-
-def _labelled(found: Any, labels: Sequence[Label]) -> Any:
-    if len(labels) != len(found):
-        raise FewshotError(f"There are {len(found):,} examples, and {len(labels):,} labels.")
-    usable = sum(count >= 2 for count in Counter(map(str, labels)).values())
-    if usable < _MIN_CALIBRATION_CLASSES and NO_CLASS not in labels:
-        raise FewshotError(
-            f"Calibration needs {_MIN_CALIBRATION_CLASSES} classes of two or more images, and "
-            f"these have {usable}. Images of no class need no labels, and no subfolders."
-        )
-    return replace(found, labels=list(labels))
 
 
 def _match(now: Contents, embeddings: np.ndarray, rate: float, runners_up: int) -> list[Prediction]:

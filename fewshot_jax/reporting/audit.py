@@ -18,10 +18,10 @@ def summary(audit: Audit) -> str:
 
 def tables(audit: Audit, most: int) -> list[Table]:
     def table(title: str, header: list[str], rows: list[list[object]], note: str) -> list[Table]:
-        note += f" These are the first {most:,} of {len(rows):,}." * (len(rows) > most)
-        return [Table(title, header, [list(map(str, row)) for row in rows[:most]], note)] * bool(
-            rows
-        )
+        if len(rows) > most:
+            note += f" These are the first {most:,} of {len(rows):,}."
+        shown = [list(map(str, row)) for row in rows[:most]]
+        return [Table(title, header, shown, note)] if rows else []
 
     return [
         *table(

@@ -114,6 +114,24 @@ def test_calibration_is_stored_with_the_gallery_and_can_be_undone(fewshot):
     assert fewshot("calibrate g --reset").status == 0 and answer() == before
 
 
+def test_loose_strangers_calibrate_and_a_loose_member_is_not_taken_for_one(fewshot):
+    fewshot("enroll", glyph_folder("in", range(3), range(2)), "--out g")
+    look_alikes = [glyph(0, hand).rotate(25, fillcolor=255) for hand in range(20, 50)]
+    Path("loose").mkdir()
+    for number, image in enumerate(look_alikes[:20]):
+        image.save(f"loose/{number}.png")
+    glyph(1, 5).save("loose/glyph 1.png")
+
+    def confidences():
+        found = Gallery.load("g").predict([glyph(1, 6), *look_alikes[20:]])
+        return found[0].confidence, np.mean([each.confidence for each in found[1:]])
+
+    before = confidences()
+    assert fewshot("calibrate g loose").status == 0
+    after = confidences()
+    assert after[1] < before[1] - 0.05 and after[0] > 0.5
+
+
 def test_a_save_never_drops_examples_unless_told_to():
     first = Gallery().add("a", [glyph(0)])
     first.save("g")
