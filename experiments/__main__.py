@@ -38,6 +38,7 @@ EXPERIMENTS = (
     "signs",
     "api",
     "oneshot.baselines",
+    "koch.hour",
     "koch.start",
     "koch.replication",
     "koch.heads",

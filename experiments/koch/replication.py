@@ -3,7 +3,7 @@
 import numpy as np
 
 from experiments import koch
-from experiments.lab import Lab, Outputs
+from experiments.lab import Lab, Outputs, Record
 from fewshot_jax import optim
 from fewshot_jax.reporting.plots import Line, Panel, curve, line_plot, ways_panels
 from fewshot_jax.reporting.tables import Table, percent
@@ -20,14 +20,9 @@ WAYS = {  # The replication's network, and its pixel baseline.
 }
 
 
-def build(lab: Lab) -> Outputs:
-    recipe, name = koch.recipe(lab), f"koch-{lab.scale}"
-    if not (run := koch.unchanged(lab)):
-        return {}
-    found, metrics, settings = run["evaluation"], run["metrics"], recipe.optimization
-    note = (
-        f"{koch.note(lab)} Cells are within-alphabet / unstructured accuracy, %. No augmentation."
-    )
+def tables(name: str, found: Record, about: str) -> Outputs:
+    """What `eval-oneshot` found, beside the replication's figures."""
+    note = f"{about} Cells are within-alphabet / unstructured accuracy, %."
     splits = [
         [s, " / ".join(map(percent, found["splits"][s].values())), theirs]
         for s, theirs in SPLITS.items()
@@ -47,6 +42,19 @@ def build(lab: Lab) -> Outputs:
         [n, both(n, "model"), model, both(n, "pixels"), pixels]
         for n, (model, pixels) in WAYS.items()
     ]
+    return {
+        f"{name}-splits": Table("", ["20-way", "ours", "the replication"], splits, note),
+        f"{name}-ways": Table(
+            "", ["N, eval20", "ours", "the replication", "pixels", "its pixels"], ways, note
+        ),
+    }
+
+
+def build(lab: Lab) -> Outputs:
+    recipe, name = koch.recipe(lab), f"koch-{lab.scale}"
+    if not (run := koch.unchanged(lab)):
+        return {}
+    found, metrics, settings = run["evaluation"], run["metrics"], recipe.optimization
     steps = np.linspace(0, recipe.steps - 1, 1000).astype(int)
     rate = optim.step_decay(settings.learning_rate, every=settings.period)(steps)
     momentum = optim.momentum_ramp(every=settings.period)(steps)
@@ -61,10 +69,7 @@ def build(lab: Lab) -> Outputs:
         Panel("step", "momentum", {"": Line(steps.tolist(), np.asarray(momentum).tolist())}),
     ]
     return {
-        f"{name}-splits": Table("", ["20-way", "ours", "the replication"], splits, note),
-        f"{name}-ways": Table(
-            "", ["N, eval20", "ours", "the replication", "pixels", "its pixels"], ways, note
-        ),
+        **tables(name, found, f"{koch.note(lab)} No augmentation."),
         f"{name}-training": line_plot(panels),
         f"{name}-ways-plot": line_plot(ways_panels(found["by_ways"])),
     }

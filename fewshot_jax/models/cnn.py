@@ -101,11 +101,11 @@ class Encoder(nn.Module):
         if spec.hidden:
             dense = FastDense(spec.hidden, not spec.batch_norm, dtype, inner_init, name="hidden")
             x = activate(dense(x), "hidden")
-        biased = spec.output != "norm"
-        x = FastDense(spec.features, biased, dtype, output_init, bias_init, name="output")(x)
-        if spec.output == "norm":
-            return BatchNorm(name="output_norm")(x, rows)
-        return nn.sigmoid(x) if spec.output == "sigmoid" else x
+        normed = spec.output in ("norm", "norm-sigmoid")
+        x = FastDense(spec.features, not normed, dtype, output_init, bias_init, name="output")(x)
+        if normed:
+            x = BatchNorm(name="output_norm")(x, rows)
+        return nn.sigmoid(x) if spec.output in ("sigmoid", "norm-sigmoid") else x
 
 
 Network = Encoder

@@ -63,6 +63,10 @@ def init_pair_head(head: str, key: Array, architecture: Architecture) -> Params:
     if head == "l1":
         weights = _GLOROT(key, (architecture.features, 1))[:, 0]
         return {"weights": weights, "bias": jnp.zeros(())}
+    if head == "l2" and architecture.output == "norm-sigmoid":
+        # A short run barely moves the bias, so it must start well. Unrelated images begin at a
+        # squared distance of 0.087 a feature, which gives them a logit of -5, and equal ones 5.
+        return {"scale": jnp.array(-115 / architecture.features), "bias": jnp.array(5.0)}
     if head == "l2":
         # Zero suits distances of any size, but is a saddle that Koch's small ones barely leave.
         scale = -1.0 if architecture.initializer == "koch" else 0.0

@@ -45,7 +45,7 @@ class Architecture(Settings):
     """Batch norm before each ReLU."""
     dropout: float = bounded(0.0, 0, 0.99)
     """Dropout after the convolutions."""
-    output: Literal["linear", "norm", "sigmoid"] = "linear"
+    output: Literal["linear", "norm", "sigmoid", "norm-sigmoid"] = "linear"
     """What follows the last dense layer; norm is batch norm."""
     initializer: Literal["glorot", "small-output", "he", "koch"] = "glorot"
     """Initial weights."""

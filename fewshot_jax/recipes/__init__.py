@@ -69,20 +69,16 @@ _SIAMESE_FAST = SiameseRecipe(
     steps=2500,
     validate_every=500,
 )
+# The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
+KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
+_KOCH_NETWORK = Architecture(("64x10p", "128x7p", "128x4p", "256x4"), 4096, padding="valid")
 SIAMESE = {
     "fast": _SIAMESE_FAST,
     "best": _SIAMESE_FAST.updated(
         layers=("32x5p", "96x3p", "128x3", "128x3", "160x3p"), steps=7000, validate_every=1000
     ),
     "koch": SiameseRecipe(
-        Architecture(
-            ("64x10p", "128x7p", "128x4p", "256x4"),
-            4096,
-            padding="valid",
-            batch_norm=False,
-            output="sigmoid",
-            initializer="koch",
-        ),
+        _KOCH_NETWORK.updated(batch_norm=False, output="sigmoid", initializer="koch"),
         Preprocessing(105),
         optimization=Optimization("sgd", 1e-3, period=5000, conv_penalty=2e-4, dense_penalty=1e-3),
         batch_size=64,
@@ -91,6 +87,20 @@ SIAMESE = {
         steps=500_000,
         validate_every=500,
         keep_best=True,
+    ),
+    "koch-hour": SiameseRecipe(
+        _KOCH_NETWORK.updated(output="norm-sigmoid"),
+        Preprocessing(105),
+        KOCH_AFFINE,
+        Optimization("muon-conv", 5e-3, weight_decay=0.1, warmup=0.05),
+        batch_size=64,
+        loss="all-pairs",
+        head="l2",
+        examples=4,
+        alphabets=2,
+        orientations=8,
+        steps=2500,
+        validate_every=500,
     ),
     "unlabelled": SiameseRecipe(
         Architecture(("24x5p", "48x3p", "64x3"), 64, 128, "valid", output="norm"),
@@ -114,12 +124,9 @@ BY_COMMAND: dict[str, dict[str, Any]] = {
 }
 _FOR_PHOTOGRAPHS = {"train-mcr": "frozen", "train-siamese": "adapt"}
 
-# The distortions of Koch's paper. The replication's never fire, so `koch` has none by default.
-KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chance=0.5)
-
 _STRONG_JITTER = Augmentation(rotation=5, shear=0.05, zoom=0.15, shift=0.1, tone=0.4)
 # These repeat published work, so the data changes nothing in them but the channels.
-_REFERENCES: tuple[Any, ...] = (MCR["paper"], SIAMESE["koch"])
+_REFERENCES: tuple[Any, ...] = (MCR["paper"], SIAMESE["koch"], SIAMESE["koch-hour"])
 _MIN_INK_SIDE = 20  # Smaller images have no strokes to trace.
 _MAX_PHOTO_SIDE = 48
 _MAX_SMALL_SIDE, _MAX_SMALL_PHOTOS = 64, 5000

@@ -40,8 +40,9 @@ _SOFT_HGR_EXAMPLES = 32  # Each pair of examples is compiled on its own.
 class Optimization(Settings):
     """The optimiser and its schedule."""
 
-    optimizer: Literal["adamw", "muon", "sgd", "adam", "adadelta"] = "adamw"
-    """adamw and muon warm up and then decay to zero; sgd and adam decay in steps."""
+    optimizer: Literal["adamw", "muon", "muon-conv", "sgd", "adam", "adadelta"] = "adamw"
+    """adamw and muon warm up and then decay to zero; sgd and adam decay in steps. muon-conv is
+    muon with adamw for the dense layers."""
     learning_rate: float = bounded(1e-3, 1e-12)
     """Peak or initial rate."""
     weight_decay: float = bounded(0.0, 0)

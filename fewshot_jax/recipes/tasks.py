@@ -61,6 +61,11 @@ def _encoders_matrices(params: Any) -> Any:
     return chosen | {"head": {k: k != "table" and v for k, v in chosen["head"].items()}}
 
 
+def _convolution_kernels(params: Any) -> Any:
+    """On a dense layer as wide as Koch's, Muon would cost many times the rest of the step."""
+    return jax.tree.map(lambda leaf: leaf.ndim == 4, params)
+
+
 def build_optimizer(
     settings: Optimization, steps: int, axis_name: Hashable | None = None
 ) -> optax.GradientTransformation:
@@ -76,10 +81,9 @@ def build_optimizer(
             return optax.adamw(
                 rate, settings.momentum, 0.99, weight_decay=decay, mask=optim.matrices
             )
-        case "muon":
-            return optim.muon(
-                rate, settings.momentum, decay, mask=_encoders_matrices, axis_name=axis_name
-            )
+        case "muon" | "muon-conv":
+            mask = _encoders_matrices if settings.optimizer == "muon" else _convolution_kernels
+            return optim.muon(rate, settings.momentum, decay, mask=mask, axis_name=axis_name)
         case "adam":
             each = {name: optim.l2_penalty(strength) for name, strength in penalties.items()}
             adam = optax.adam(rate, settings.momentum, eps=1e-7)

@@ -99,6 +99,20 @@ def test_the_koch_recipe_keeps_its_best_weights(fewshot, glyphs, flags):
     assert (weights_of("long") == weights_of("short")).all()
 
 
+def test_koch_hour_soon_tells_pairs_apart_by_the_sign_of_their_logit(fewshot, glyphs):
+    small = "--size 16 --layers 8x3p --features 256 --batch-size 24 --steps 120"
+    done = fewshot(
+        "train-siamese --recipe koch-hour --no-report --out run --dataset", glyphs, small
+    )
+    assert done.status == 0
+    model, data = load_model("run"), np.load(glyphs)
+    embeddings = model.embed(data["images"])
+    assert embeddings.min() > 0 and embeddings.max() < 1
+    logits = model.scores(data["images"], data["images"])
+    same = data["labels"][:, None] == data["labels"]
+    assert (logits[same] > 0).mean() > 0.85 and (logits[~same] < 0).mean() > 0.85
+
+
 def test_train_siamese_then_evaluate_and_fine_tune(fewshot, glyphs):
     assert fewshot("train-siamese --steps 60 --out run --dataset", glyphs, TINY).status == 0
     assert read_json("run/results.json")["splits"]["validation"]["unstructured"]["mean"] > 0.9
