@@ -51,7 +51,8 @@ class FromNNX(nn.Module):
             module.train()
         # Noise follows from the step's key, so that a checkpoint need not hold random streams.
         tags = sorted({key.tag for _, key in nnx.to_flat_state(nnx.state(module, nnx.RngKey))})
-        nnx.reseed(module, policy="match_shape", **{tag: self.make_rng() for tag in tags})
+        keys: dict[str, Any] = {tag: self.make_rng() for tag in tags}
+        nnx.reseed(module, policy="match_shape", **keys)
         options = modes.switches(module, train)
         options |= modes.offered(module, rngs=nnx.Rngs(self.make_rng()))
         if step is not None:
