@@ -31,7 +31,7 @@ EXPERIMENTS = (
     "oneshot.losses",
     "oneshot.shipped",
     "oneshot.galleries",
-    "photos.galleries",
+    "photos.accuracy",
     "photos.training",
     "photos.heads",
     "headline",

@@ -28,7 +28,7 @@ class Pool(NamedTuple):
     groups: Sequence[np.ndarray]
     traits: ModelTraits
     asked: np.ndarray | None = None
-    views: np.ndarray | None = None
+    crops: np.ndarray | None = None
 
     def draw(self, enrolled: int, shots: int, count: int) -> list[measuring.Trial]:
         roomy = [group for group in self.groups if len(group) > enrolled + 3]
@@ -39,7 +39,7 @@ class Pool(NamedTuple):
 def unknowns(pool: Pool, enrolled: int, shots: int, most: int = 200) -> Record:
     count = int(np.clip(3000 / (enrolled * shots**0.2), min(5, most), most))
     trials = iter(pool.draw(enrolled, shots, count))
-    five, one = measuring.measure(pool.embeddings, pool.traits, trials, RATES, pool.views)
+    five, one = measuring.measure(pool.embeddings, pool.traits, trials, RATES, pool.crops)
     del five["roc"]
     return five | {"strict": [one["true_accept_rate"], one["false_accept_rate"]], "count": count}
 
@@ -91,7 +91,7 @@ def accuracies(
         if shape == "two looks":
             classes, truth = classes // 2, truth // 2
         x, asked = pool.embeddings[examples], pool.embeddings[queries]
-        rule = measuring.fitted(pool.embeddings, pool.views, examples, classes, pool.traits)
+        rule = measuring.fitted(pool.embeddings, pool.crops, examples, classes, pool.traits)
         x, asked = (
             each[:, :width] / np.linalg.norm(each[:, :width], axis=1, keepdims=True)
             for each in (x, asked)

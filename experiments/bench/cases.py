@@ -48,43 +48,57 @@ def _worker(python: Any, module: str, **request: Any) -> Contender:
     return lambda _: work(python, module, **request)
 
 
-def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
+def _photographs(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     @cache
-    def onnx() -> Path:
-        work(peers, "peer_photos", work="to_onnx", path=scratch / "dinov2.onnx")
-        return scratch / "dinov2.onnx"
+    def exported() -> Path:
+        work(peers, "peer_photos", work="to_onnx", folder=scratch)
+        return scratch
 
-    def ours(precision: str, *size: int) -> Contender:
-        flags = "--format", "json", "--precision", precision
-        return lambda _: fewshot(
-            "predict", inputs.photo_gallery(scratch), inputs.photographs(scratch, *size), *flags
-        )
+    @cache
+    def warm_up(*command: Any) -> None:
+        process([*command, inputs.photographs(scratch, 16)])
 
-    def peer(engine: str, *size: int) -> Contender:
-        return lambda _: work(
-            peers,
-            "peer_photos",
-            work="predict",
-            folder=inputs.photographs(scratch, *size),
-            engine=onnx() if engine == "onnx" else engine,
-        )
+    def ours(
+        size: tuple[int, ...],
+        precision: str = "fastest",
+        python: Any = sys.executable,
+        backbone: str = "dinov2-small",
+    ) -> Contender:
+        def run(_: int) -> Sample:
+            flags = "--format", "json", "--precision", precision
+            gallery = inputs.photo_gallery(scratch, f"facebook/{backbone}")
+            command = python, "-m", "fewshot_jax", "predict", *flags, gallery
+            warm_up(*command)  # That fills the cache of compiled programs.
+            return process([*command, inputs.photographs(scratch, *size)])[0]
 
-    for title, size in {
-        "1": (1,),
-        "1,000 small": (1000,),
-        "100 of 12 megapixels": (100, 4000),
-    }.items():
-        rounds, first = (3, True) if size == (1,) else (1, False)
-        same = {"PyTorch": peer("float32", *size)}
-        yield Case("photographs", f"{title}, float32", ours("float32", *size), same, rounds, first)
+        return run
+
+    @cache  # Several rows share a peer's runs.
+    def peer(size: tuple[int, ...], engine: str) -> Contender:
+        def run(_: int) -> Sample:
+            name = exported() / engine if engine.endswith(".onnx") else engine
+            folder = inputs.photographs(scratch, *size)
+            return work(peers, "peer_photos", work="predict", folder=folder, engine=name)
+
+        return cache(run)
+
+    sizes = {"1": (1,), "1,000 small": (1000,), "100 of 12 megapixels": (100, 4000)}
+    for title, size in sizes.items():
+        case = partial(Case, "photographs", rounds=3 if size == (1,) else 1, warm_up=size == (1,))
+        yield case(f"{title}, float32", ours(size, "float32"), {"PyTorch": peer(size, "float32")})
         fastest = {
-            "PyTorch, bfloat16": peer("bfloat16", *size),
-            "ONNX Runtime": peer("onnx", *size),
+            "PyTorch, bfloat16": peer(size, "bfloat16"),
+            "ONNX Runtime": peer(size, "float32.onnx"),
         }
+        yield case(f"{title}, default", ours(size), fastest)
+        if newest:
+            yield case(f"{title}, default, newest JAX", ours(size, python=newest), fastest)
+            quantized = {"ONNX Runtime, int8": peer(size, "int8.onnx")}
+            yield case(f"{title}, int8, newest JAX", ours(size, "int8", newest), quantized)
+    for backbone in ("dinov2-with-registers-small", "dinov2-base"):
         yield Case(
-            "photographs", f"{title}, default", ours("fastest", *size), fastest, rounds, first
+            "photographs", f"1,000 small, `{backbone}`", ours((1000,), backbone=backbone), {}
         )
-    yield Case("photographs", "10,000 small, default", ours("fastest", 10_000), {})
 
 
 def _measures(peers: Path, scratch: Path) -> Iterator[Case]:
@@ -251,7 +265,7 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
                 {},
             )
 
-    yield from _photographs(peers, scratch)
+    yield from _photographs(peers, newest, scratch)
 
     for count in (60_000, 600_000):
         streamed, resident = (

@@ -60,8 +60,9 @@ def photographs(scratch: Path, count: int, width: int = 320) -> Path:
 
 
 @functools.cache
-def photo_gallery(scratch: Path) -> Path:
+def photo_gallery(scratch: Path, backbone: str) -> Path:
     from fewshot_jax import Gallery
 
-    Gallery().add_folder(photographs(scratch, 40)).save(scratch / "photo-gallery")
-    return scratch / "photo-gallery"
+    path = scratch / f"{Path(backbone).name}.gallery"
+    Gallery(backbone).add_folder(photographs(scratch, 40)).save(path)
+    return path

@@ -78,7 +78,7 @@ def other_encoder(rng: Random, pool: Pool) -> Pool:
         x = unit(x.clip(0) + 1e-6)
     if rng.random() < 0.4:
         x = unit(x + log_uniform(rng, 0.3, 8) * unit(rng.standard_normal(width)))
-    return pool._replace(embeddings=x, traits=ModelTraits(), views=None)
+    return pool._replace(embeddings=x, traits=ModelTraits(), crops=None)
 
 
 def _l1(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ def episode(rng: Random, pool: Pool, large: bool = False) -> Episode:
     if rng.random() < 0.3:  # One query is all but a copy of an example.
         row, share = rng.integers(len(rows)), log_uniform(rng, 0.02, 0.7)
         queries[0], truth[0] = unit(x[rows[row]] + share * queries[0]), classes[row]
-    rule = measuring.fitted(x, pool.views, rows, classes, pool.traits, others)
+    rule = measuring.fitted(x, pool.crops, rows, classes, pool.traits, others)
     return asked_of(rule, queries, truth)
 
 

@@ -1,25 +1,38 @@
-"""The sets of photographs, embedded as a gallery would. Even classes tune, and odd ones report."""
+"""The seven sets of photographs, and their embeddings, which are kept under `runs/`."""
 
 import os
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from experiments import dependence
-from experiments.gallery_grid import Pool
-from experiments.mcr import fashion
-from fewshot_jax import load_model
-from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import folders
+from fewshot_jax.embedding.model import Model
 from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.embedding.pretrained import DEFAULT
 from fewshot_jax.gallery import reading
-from fewshot_jax.open_set.rule import ModelTraits
+from fewshot_jax.open_set.crops import EXAMPLES_WITH_CROPS
 
-NAMES = {"grocery": "grocery", "ucmerced": "UC Merced", "fashion": "Fashion-MNIST"}
-FEATURES = ("models/vit.py", "models/colours.py", "data/images/photos.py")
+NAMES = {
+    "caltech101": "Caltech-101",
+    "cifar100": "CIFAR-100",
+    "dtd": "textures",
+    "grocery": "grocery",
+    "gtsrb": "traffic signs",
+    "trashnet": "TrashNet",
+    "ucmerced": "UC Merced",
+}
+Arrays = dict[str, np.ndarray]
+
+
+class Listing(NamedTuple):
+    files: list[Path]
+    labels: np.ndarray
+    asked: np.ndarray  # which are in `test`; a set that has none takes queries from any file
 
 
 def folder(name: str) -> Path:
@@ -27,41 +40,50 @@ def folder(name: str) -> Path:
 
 
 def available() -> bool:
-    return (
-        folder("grocery").is_dir()
-        and folder("ucmerced").is_dir()
-        and fashion.DEBIAN_PACKAGE.exists()
-    )
+    return all(folder(name).is_dir() for name in NAMES)
 
 
 @cache
-def embedded(name: str) -> dict[str, np.ndarray]:
-    path = Path(f"runs/photos/{name}-{dependence.source(*FEATURES)}.npz")
-    if not path.exists():
-        if name == "fashion":
-            images, labels = (each[:600] for each in fashion.read("t10k", 10_000))
-            items, asked = list(images), np.zeros(len(images), bool)
-        else:
-            splits = folders.split_files(folder(name))
-            items = [file for files in splits.values() for file, _ in files]
-            labels = np.array([label for files in splits.values() for _, label in files])
-            asked = np.repeat(
-                [split == "test" for split in splits], list(map(len, splits.values()))
-            )
-        model = load_model(DEFAULT)
-        model = replace(model, network=model.network.clone(details=True, precision="fastest"))
-        found = reading.examples(
-            model, items, list(map(str, range(len(items)))), enrolled={}
-        ).columns
+def listing(name: str) -> Listing:
+    splits = folders.split_files(folder(name))
+    rows = [(*entry, split == "test") for split, entries in splits.items() for entry in entries]
+    files, labels, asked = zip(*rows, strict=True)
+    return Listing(list(files), np.array(labels), np.array(asked))
+
+
+@cache
+def encoder(backbone: str = DEFAULT, precision: str = "bfloat16") -> Model:
+    return load_encoder(backbone, precision)
+
+
+def _with_crops(model: Model, items: list[Any], asked: Sequence[bool]) -> Arrays:
+    # Each image is a class of its own, and so gets crops, unless that class is said to be full.
+    full = {str(row): EXAMPLES_WITH_CROPS for row in np.flatnonzero(asked)}
+    found = reading.examples(model, items, list(range(len(items))), enrolled=full).columns
+    return {"x": found["embeddings"], "crops": found["views"]}
+
+
+@cache
+def behaviour() -> list[float]:
+    """A few features of a made-up picture and its crops. They change when features do."""
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    found = _with_crops(encoder(), [Image.fromarray(pixels).resize((320, 240))], [False])
+    return np.concatenate([found["x"], found["crops"][0]])[:, ::150].ravel().tolist()
+
+
+def kept(name: str, compute: Callable[[], Arrays]) -> Arrays:
+    """`compute()`, from a file unless the features have changed since that was written."""
+    path = Path("runs/photos", f"{name}.npz")
+    if not path.exists() or not dependence.same(np.load(path)["code"].tolist(), behaviour()):
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, x=found["embeddings"], views=found["views"], labels=labels, asked=asked)
-    return dict(np.load(path))
+        np.savez(path, allow_pickle=False, code=behaviour(), **compute())
+    return {key: array for key, array in np.load(path).items() if key != "code"}
 
 
-def pool(name: str, half: int = 1, encoder: ModelTraits | None = None) -> Pool:
-    found = embedded(name)
-    data = Dataset.named(found["x"], found["labels"])
-    classes = np.arange(half, len(data.class_names), 2)
-    encoder = ModelTraits.of(load_encoder(DEFAULT)) if encoder is None else encoder
-    asked = found["asked"] if found["asked"].any() else None
-    return Pool(found["x"], data, [classes], encoder, asked, found["views"])
+@cache
+def embedded(name: str) -> Arrays:
+    """Every image as a gallery embeds it, in `x` and `crops`, with `labels` and `asked`."""
+    files, labels, asked = listing(name)
+    return kept(
+        name, lambda: _with_crops(encoder(), files, asked) | {"labels": labels, "asked": asked}
+    )

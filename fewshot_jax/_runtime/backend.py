@@ -2,8 +2,11 @@
 
 import functools
 from pathlib import Path
+from typing import Literal
 
 import jax
+
+Precision = Literal["fastest", "float32", "bfloat16", "int8"]
 
 
 def is_cpu() -> bool:
@@ -12,10 +15,12 @@ def is_cpu() -> bool:
 
 @functools.cache
 def fastest_type() -> str:
-    """bfloat16 where the devices multiply it themselves; elsewhere it is slower than float32."""
+    """The narrowest type that the devices multiply themselves. Any other is slower than float32."""
     if is_cpu():
         info = Path("/proc/cpuinfo")
         native = info.exists() and "avx512_bf16" in info.read_text()
+        if native and jax.__version_info__ >= (0, 12):  # Older versions multiply int8 slowly.
+            return "int8"
     else:
         # NVIDIA's have it from compute capability 8, AMD's from gfx908, and every TPU has it.
         capability = str(getattr(jax.devices()[0], "compute_capability", ""))

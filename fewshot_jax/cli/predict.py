@@ -32,8 +32,8 @@ class Answers(Settings):
     """Also write an .html contact sheet of each image beside its nearest examples."""
     model: Path | None = None
     """Refuse a gallery that this model did not make."""
-    precision: Literal["fastest", "float32", "bfloat16"] = "fastest"
-    """Of a pretrained backbone's products. The fastest is bfloat16 where the hardware has it."""
+    precision: Literal["fastest", "float32", "bfloat16", "int8"] = "fastest"
+    """Of a pretrained backbone's products. The fastest depends on the hardware and on JAX."""
 
 
 @dataclass(frozen=True)

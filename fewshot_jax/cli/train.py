@@ -130,8 +130,8 @@ def _train(command: str, arguments: list[str]) -> None:
 
     source = open_source(flags.dataset, flags.kind, may_lack_labels=command == "train-siamese")
     init = starting.initial_model(given["init"]) if given.get("init") else None
-    format_1_widths = starting.format_1_widths(command, flags.run)
-    recipe = recipes.resolve(command, asked, given, source, init, format_1_widths)
+    earlier_defaults = starting.earlier_defaults(command, flags.run)
+    recipe = recipes.resolve(command, asked, given, source, init, earlier_defaults)
     if isinstance(recipe, Recipe) and flags.cluster == Cluster():
         process.split_for(recipe)
 

@@ -15,8 +15,8 @@ class Preprocessing(Settings):
     """Side of the square input, in pixels."""
     channels: Literal[1, 3] = 1
     """1 for grey, 3 for colour."""
-    framing: Literal["pixels", "strokes", "digits", "photo"] = "pixels"
-    """pixels resizes; photo crops; strokes redraws the ink in one pen, digits in MNIST's style."""
+    framing: Literal["pixels", "strokes", "digits", "whole", "photo"] = "pixels"
+    """pixels and whole resize; photo crops; strokes redraws ink in one pen, digits as MNIST."""
     white: float | None = bounded(None, 1e-30)
     """The stored value that is white, in images that are not 8-bit. Found from the data."""
 
@@ -24,10 +24,14 @@ class Preprocessing(Settings):
     def redraws(self) -> bool:
         return self.framing in ("strokes", "digits")
 
+    @property
+    def reads_photographs(self) -> bool:
+        return self.framing in ("whole", "photo")
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.framing == "photo" and self.channels != 3:
-            raise FewshotError("--framing photo needs --channels 3.")
+        if self.reads_photographs and self.channels != 3:
+            raise FewshotError(f"--framing {self.framing} needs --channels 3.")
         if self.redraws and self.channels != 1:
             raise FewshotError(f"--framing {self.framing} is grey: it needs --channels 1.")
 

@@ -27,12 +27,13 @@ Answer = Callable[[Any], tuple[Any, Any, Any, Any]]
 def _framed(image: Array, size: int, framing: str) -> Array:
     """What `prepare_one` does with Pillow, for an image whose sides are symbols."""
     sides, x = jnp.array(image.shape[:2], jnp.float32), image.astype(jnp.float32)
-    if framing == "pixels":
-        scale, backdrop, method = size / sides, jnp.zeros(()), "linear"
+    method = "linear" if framing == "pixels" else "cubic"
+    if framing != "photo":
+        scale, backdrop = size / sides, jnp.zeros(())
     else:
         corners = jnp.stack([x[0, 0], x[0, -1], x[-1, 0], x[-1, -1]])
         shown = jnp.where((corners == corners[0]).all(), sides.max(), CENTRE * sides.min())
-        scale, backdrop, method = jnp.full(2, size / shown), corners[0], "cubic"
+        scale, backdrop = jnp.full(2, size / shown), corners[0]
     shape, shift = (size, size, x.shape[2]), (size - scale * sides) / 2
     x = jax.image.scale_and_translate(x - backdrop, shape, (0, 1), scale, shift, method)
     return jnp.round(x + backdrop).clip(0, 255)

@@ -2,13 +2,14 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from flax import traverse_util
 
 from fewshot_jax._runtime import storage
+from fewshot_jax._runtime.backend import Precision
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.embedding import classifier, pretrained
 from fewshot_jax.embedding.classifier import ClassCalibration
@@ -21,7 +22,8 @@ from fewshot_jax.models import networks
 from fewshot_jax.open_set.classifiers import NearestCentre, TrainingGallery
 
 Header = dict[str, Any]
-PHOTO = Preprocessing(224, 3, "photo")
+PHOTO = Preprocessing(224, 3, "whole")
+_GALLERY_SIDE = 196  # This takes 70% of the time of 224 pixels.
 _KNOWN_RULES: dict[str, Any] = {"neighbourhoods": NearestCentre, "members": TrainingGallery}
 _SIGNATURE_TOLERANCE = 0.02  # of the largest output, which allows for an accelerator's rounding
 
@@ -48,10 +50,16 @@ def load_model(path: PathLike | None = None, module: Any = None) -> Model:
 
 def for_galleries(model: Model, precision: str = "fastest") -> Model:
     """A backbone with the features that tell similar things apart, at this precision."""
-    if precision not in ("fastest", "float32", "bfloat16"):
-        raise FewshotError(f"The precision is fastest, float32 or bfloat16, not {precision!r}.")
+    if precision not in get_args(Precision):
+        raise FewshotError(
+            f"The precision is one of {', '.join(get_args(Precision))}, not {precision!r}."
+        )
     if not model.backbone:
         return model
+    if not model.network.details and model.preprocessing.framing == "whole":
+        patch, network = model.network.patch, model.network.clone(pooling="attention")
+        inputs = model.preprocessing.updated(size=patch * round(_GALLERY_SIDE / patch))
+        model = replace(model, network=network, inputs=inputs)
     return replace(model, network=model.network.clone(details=True, precision=precision))
 
 

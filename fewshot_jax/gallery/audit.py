@@ -10,9 +10,9 @@ import numpy as np
 from fewshot_jax.gallery.examples import Examples, Label
 from fewshot_jax.open_set import class_scores
 from fewshot_jax.open_set.class_scores import Layout, Scorer
+from fewshot_jax.open_set.crops import Crops
 from fewshot_jax.open_set.cross_validation import HeldOut, cross_validated
 from fewshot_jax.open_set.rule import ModelTraits
-from fewshot_jax.open_set.views import Views
 
 # A copy lies this much nearer than an example's nearest neighbour typically does, or all but on it.
 _COPY_SHARE, _COPY_DISTANCES = 0.1, (1e-4, 0.01)
@@ -95,9 +95,9 @@ def audit(
     examples: Examples, labels: list[Label], x: np.ndarray, classes: np.ndarray, traits: ModelTraits
 ) -> Audit:
     layout = Layout(classes)
-    views = Views.of(x, examples.columns.get("views"), classes)
-    merged = views.merged() if views else x
-    metric = partial(traits.metric, merged, layout, views)
+    crops = Crops.of(x, examples.columns.get("views"), classes)
+    merged = crops.merged() if crops else x
+    metric = partial(traits.metric, merged, layout, crops)
     tested = cross_validated(metric, merged, x, layout, everything=True)[1]
     wrong = tested.where(tested.own <= tested.rival_score)
     plain = Scorer.under(metric(np.arange(0)), x, layout)

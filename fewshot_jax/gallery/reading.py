@@ -15,7 +15,7 @@ from fewshot_jax.embedding.answers import Label
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.gallery.examples import DIGEST_BYTES, Columns, Examples, digest
 from fewshot_jax.open_set.class_scores import chunks
-from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
+from fewshot_jax.open_set.crops import EXAMPLES_WITH_CROPS
 
 if TYPE_CHECKING:
     from fewshot_jax.embedding.model import Model
@@ -72,18 +72,11 @@ def source_of(item: Any) -> bytes:
 
 def _crops(model: "Model", items: Any, rows: Sequence[int], width: int) -> np.ndarray:
     """The embeddings of these rows' crops, and zeros for all other rows."""
-    style, crops = model.preprocessing, np.zeros((len(items), photos.VIEWS, width), np.float16)
+    style, crops = model.preprocessing, np.zeros((len(items), photos.CROPS, width), np.float16)
     for start in range(0, len(rows), _CROPPED_AT_ONCE):
-        cropped = {}
-        for row in rows[start : start + _CROPPED_AT_ONCE]:
-            if (
-                min((image := images.decode_photo(items[row], style)).size)
-                >= photos.MIN_SIDE_FOR_VIEWS
-            ):
-                cropped[row] = photos.views(image, style.size)
-        if cropped:
-            found = model.embed_prepared(np.concatenate(list(cropped.values())))
-            crops[list(cropped)] = found.reshape(len(cropped), -1, width)
+        some = rows[start : start + _CROPPED_AT_ONCE]
+        pixels = [photos.crops(images.decode_photo(items[row], style), style) for row in some]
+        crops[some] = model.embed_prepared(np.concatenate(pixels)).reshape(len(some), -1, width)
     return crops
 
 
@@ -91,7 +84,7 @@ def _first_of_their_class(labels: Sequence[Label], enrolled: Mapping[str, int]) 
     added: Counter[str] = Counter()
     rows = []
     for row, label in enumerate(map(str, labels)):
-        if enrolled.get(label, 0) + added[label] < EXAMPLES_WITH_VIEWS:
+        if enrolled.get(label, 0) + added[label] < EXAMPLES_WITH_CROPS:
             rows.append(row)
         added[label] += 1
     return rows

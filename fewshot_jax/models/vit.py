@@ -11,16 +11,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jax import Array
 
 from fewshot_jax import losses
 from fewshot_jax._runtime import backend
-from fewshot_jax.models import colours
 from fewshot_jax.models.convolution.products import product
 from fewshot_jax.models.layers import FastDense
 
-# Beside a class token of unit length.
-_PATCH_WEIGHT, _COLOUR_WEIGHT = 0.7, 0.2
+_HUES = 12
+# The standard deviation of the preference for the middle, as a share of the side, and its floor.
+# Without the floor, an object near the edge would count for less than the backdrop in the middle.
+_MIDDLE_WIDTH, _MIDDLE_FLOOR = 0.15, 0.015
 
 
 def _normalized(x: Array, epsilon: float) -> Array:
@@ -28,40 +30,85 @@ def _normalized(x: Array, epsilon: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
 
 
+def _quantized(x: Any, axis: int) -> tuple[Any, Any]:
+    """`x` as int8, and the value of one step, which is shared along `axis`."""
+    step = abs(x).max(axis, keepdims=True) / 127 + 1e-20
+    return (x * (1 / step)).round().astype(np.int8), step
+
+
+def _int8_dense(params: dict[str, Array], x: Array) -> Array:
+    """A dense layer in integers, with a step for each token and one for each output."""
+    rows, step = _quantized(x.reshape(-1, x.shape[-1]), 1)
+    y = jnp.matmul(rows, params["kernel"], preferred_element_type=jnp.int32)
+    return (y * step * params["step"] + params.get("bias", 0)).reshape(*x.shape[:-1], -1)
+
+
 class Block(nn.Module):
-    """Attention, then an MLP, on (batch, tokens, width). With `last`, for the class token alone."""
+    """Attention, then an MLP, on (batch, tokens, width).
+
+    It returns the new tokens, and the attention that the class token paid to each old one.
+    """
 
     heads: int
     hidden: int
     epsilon: float
     precision: str
-    last: bool = False
+    class_token_only: bool = False
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        width, dtype = x.shape[2], jnp.dtype(self.precision)
-        dense = functools.partial(FastDense, dtype=dtype)
-        normal = _normalized(x, self.epsilon).astype(dtype)
-        x = x[:, :1] if self.last else x
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        # Only `for_inference` makes kernels int8. Attention and training stay in floating point.
+        dtype = jnp.dtype("bfloat16" if self.precision == "int8" else self.precision)
+        width, normal = x.shape[2], _normalized(x, self.epsilon)
+        x = x[:, :1] if self.class_token_only else x
+
+        def dense(name: str, tokens: Array, features: int = width, bias: bool = True) -> Array:
+            if "step" in self.get_variable("params", name, {}):
+                return _int8_dense(self.get_variable("params", name), tokens)
+            return FastDense(features, bias, dtype, name=name)(tokens)
 
         def by_head(name: str, tokens: Array) -> Array:
             # A key's bias cancels in the softmax, and a value's is folded into `mix`.
-            y = dense(width, name == "query", name=name)(tokens)
+            y = dense(name, tokens, bias=name == "query")
             return y.astype(dtype).reshape(*y.shape[:2], self.heads, -1).swapaxes(1, 2)
 
         query = by_head("query", normal[:, : x.shape[1]])
         logits = product(query, by_head("key", normal).mT, dtype)
         weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-        mixed = product(weights, by_head("value", normal), dtype) / weights.sum(-1, keepdims=True)
-        x += dense(width, name="mix")(mixed.swapaxes(1, 2).reshape(x.shape))
-        inner = dense(self.hidden, name="up")(_normalized(x, self.epsilon))
-        return x + dense(width, name="down")(inner * (0.5 + 0.5 * jax.lax.erf(inner * 0.5**0.5)))
+        totals = weights.sum(-1, keepdims=True)
+        mixed = product(weights, by_head("value", normal), dtype) / totals
+        x += dense("mix", mixed.swapaxes(1, 2).reshape(x.shape))
+        inner = dense("up", _normalized(x, self.epsilon), self.hidden)
+        x += dense("down", inner * (0.5 + 0.5 * jax.lax.erf(inner * 0.5**0.5)))
+        return x, jax.nn.softmax(logits[:, :, 0]).mean(1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_block(block: Block, params: Any, x: Array) -> Any:
     """Traced once for all blocks, which is most of a short process's time otherwise."""
     return block.apply({"params": params}, x)
+
+
+def _colours(images: Array) -> Array:
+    """A histogram of light and dark hues, which a self-supervised backbone has learned to ignore.
+
+    It is of unit length, or less where all is grey.
+    """
+    x = images[:, ::2, ::2].reshape(images.shape[0], -1, 3)
+    red, green, blue = x[..., 0], x[..., 1], x[..., 2]
+    a, b = red - (green + blue) / 2, (green - blue) * 0.75**0.5
+    chroma, light = jnp.hypot(a, b)[:, None], x.max(-1)
+    angles = 2 * np.pi * np.arange(_HUES)[:, None] / _HUES
+    nearness = (a[:, None] * np.cos(angles) + b[:, None] * np.sin(angles)) / (chroma + 1e-6)
+    hues = jnp.maximum(nearness, 0) ** 16 * jnp.maximum(chroma - 0.08, 0)
+    counts = (hues @ jnp.stack([light, 1 - light], -1)).reshape(x.shape[0], -1) / x.shape[1]
+    return jnp.sqrt(counts / (counts.sum(1, keepdims=True) + 1e-3))
+
+
+def _middle(down: int, across: int) -> np.ndarray:
+    """A weight for each patch of a grid, highest in the middle, where subjects usually are."""
+    y, x = ((np.arange(count) + 0.5) / count - 0.5 for count in (down, across))
+    return np.exp(-(y[:, None] ** 2 + x**2) / (2 * _MIDDLE_WIDTH**2)).ravel() + _MIDDLE_FLOOR
 
 
 def _resampling(size: int, count: int, antialias: bool) -> np.ndarray:
@@ -77,9 +124,9 @@ def _resampling(size: int, count: int, antialias: bool) -> np.ndarray:
 class ViT(nn.Module):
     """Maps (batch, height, width, 3) in [0, 1] to the class token.
 
-    With `details`, it joins on what tells similar things apart: the mean patch two thirds of the
-    way up, and the colours. With `tuned`, it also joins the class token from a second, trained copy
-    of that many last blocks.
+    With `details`, it joins on what tells similar things apart: pooled patches, and the colours.
+    With `tuned`, it also joins the class token from a second, trained copy of that many last
+    blocks.
     """
 
     width: int = 384
@@ -91,8 +138,11 @@ class ViT(nn.Module):
     registers: int = 0
     epsilon: float = 1e-6
     details: bool = False
+    # "attention" pools the patches that the class token attends to, both at the top and two thirds
+    # of the way up. "mean", which older files use, pools all patches, at the lower place only.
+    pooling: str = "mean"
     tuned: int = 0
-    precision: str = "float32"  # or "bfloat16", or "fastest" on these devices
+    precision: str = "float32"  # or "bfloat16", "int8", or "fastest" on these devices
     # "frozen" stops at the frozen features and the copy's input tokens; "tuned" goes on from those.
     part: str = "whole"
 
@@ -100,26 +150,39 @@ class ViT(nn.Module):
     def _type(self) -> str:
         return backend.fastest_type() if self.precision == "fastest" else self.precision
 
+    @property
+    def feature_widths(self) -> dict[str, int]:
+        """The kinds of feature that `details` joins under attention pooling, in order."""
+        widths = dict.fromkeys(("class_token", "top_patches", "lower_patches"), self.width)
+        return widths | {"colours": 2 * _HUES, "tuned": self.width if self.tuned else 0}
+
     @nn.nowrap
     def for_inference(self, variables: dict[str, Any]) -> dict[str, Any]:
         """The blocks' kernels in the type that they are multiplied in."""
+        flat = traverse_util.flatten_dict(variables)
+        for *layer, name in list(flat):
+            if name != "kernel" or "patches" in layer:
+                continue
+            kernel = flat[*layer, name]
+            if self._type == "int8":
+                flat[*layer, name], flat[*layer, "step"] = _quantized(kernel, 0)
+            else:
+                flat[*layer, name] = kernel.astype(jnp.dtype(self._type), copy=False)
+        return traverse_util.unflatten_dict(flat)
 
-        def cast(path: Any, x: Any) -> Any:
-            is_kernel = path[-1].key == "kernel" and path[1].key != "patches"
-            return x.astype(jnp.dtype(self._type), copy=False) if is_kernel else x
-
-        return jax.tree.map_with_path(cast, variables)
-
-    def _blocks(self, prefix: str, x: Array, numbers: range) -> list[Array]:
-        outputs = [x]
-        for number in numbers:
-            last, name = number == self.depth - 1, f"{prefix}{number}"
-            block = Block(self.heads, self.hidden, self.epsilon, self._type, last, parent=None)
+    def _blocks(self, prefix: str, x: Array, first: int) -> tuple[list[Array], Array]:
+        """Each block's input, then the last one's output; and the last one's attention."""
+        outputs = [x.astype(jnp.float32)]
+        pools_top = prefix == "block" and self.details and self.pooling == "attention"
+        for number in range(first, self.depth):
+            name, short = f"{prefix}{number}", number == self.depth - 1 and not pools_top
+            block = Block(self.heads, self.hidden, self.epsilon, self._type, short, parent=None)
             if self.is_initializing():
-                first = block.init(self.make_rng("params"), outputs[-1])["params"]
-                self.put_variable("params", name, first)
-            outputs.append(_apply_block(block, self.get_variable("params", name), outputs[-1]))
-        return outputs
+                initial = block.init(self.make_rng("params"), outputs[-1])["params"]
+                self.put_variable("params", name, initial)
+            x, attention = _apply_block(block, self.get_variable("params", name), outputs[-1])
+            outputs.append(x)
+        return outputs, attention
 
     def _tokens(self, images: Array) -> Array:
         side, normal = self.patch, nn.initializers.normal(0.02)
@@ -135,30 +198,38 @@ class ViT(nn.Module):
         first = jnp.broadcast_to(first, (count, *first.shape))
         return jnp.concatenate([first, x.reshape(count, -1, self.width)], 1)
 
-    def _top(self, prefix: str, tokens: Array, first: int) -> tuple[list[Array], Any]:
-        """Each block's input, then the last one's output; and the final norm."""
-        norm = nn.LayerNorm(self.epsilon, use_fast_variance=False, name=f"{prefix}_norm")
-        return self._blocks(prefix, tokens.astype(jnp.float32), range(first, self.depth)), norm
+    def _norm(self, prefix: str) -> nn.Module:
+        return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=f"{prefix}_norm")
+
+    def _details(
+        self, images: Array, outputs: list[Array], attention: Array, norm: nn.Module
+    ) -> list[Array]:
+        """Pooled patches and colours, with lengths that suit a class token of unit length."""
+        patches = np.s_[:, 1 + self.registers :]
+        lower = norm(outputs[2 * self.depth // 3][patches])
+        if self.pooling == "mean":
+            return [0.7 * losses.normalize(lower.mean(1)), 0.2 * _colours(images)]
+        grid = (side // self.patch for side in images.shape[1:3])
+        weights = (attention[patches] * _middle(*grid))[..., None]
+        top, lower = ((weights * x).sum(1) for x in (norm(outputs[-1][patches]), lower))
+        return [losses.normalize(top), 0.7 * losses.normalize(lower), 0.2 * _colours(images)]
 
     @nn.compact
     def __call__(self, inputs: Array) -> Any:
         fork = self.depth - self.tuned
 
         def tuned(tokens: Array) -> Array:
-            outputs, norm = self._top("tuned", tokens, fork)
-            return losses.normalize(norm(outputs[-1][:, 0]))
+            outputs, _ = self._blocks("tuned", tokens, fork)
+            return losses.normalize(self._norm("tuned")(outputs[-1][:, 0]))
 
         if self.part == "tuned":
             return tuned(inputs)
-        outputs, norm = self._top("block", self._tokens(inputs), 0)
+        outputs, attention = self._blocks("block", self._tokens(inputs), 0)
+        norm = self._norm("block")
         features = norm(outputs[-1][:, 0])
         if self.details:
-            patches = norm(outputs[2 * self.depth // 3][:, 1 + self.registers :]).mean(1)
-            extras = (
-                _PATCH_WEIGHT * losses.normalize(patches),
-                _COLOUR_WEIGHT * colours.histogram(inputs),
-            )
-            features = jnp.concatenate([losses.normalize(features), *extras], 1)
+            details = self._details(inputs, outputs, attention, norm)
+            features = jnp.concatenate([losses.normalize(features), *details], 1)
         if self.part == "frozen":
             return features, outputs[fork].astype(jnp.float16)
         return jnp.concatenate([features, tuned(outputs[fork])], 1) if self.tuned else features

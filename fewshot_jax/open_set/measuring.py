@@ -8,8 +8,8 @@ import numpy as np
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import verification
 from fewshot_jax.open_set.confidence import Weights
+from fewshot_jax.open_set.crops import EXAMPLES_WITH_CROPS
 from fewshot_jax.open_set.rule import ModelTraits, Rule
-from fewshot_jax.open_set.views import EXAMPLES_WITH_VIEWS
 
 _QUERIES_A_CLASS, _MIN_STRANGER_CLASSES = 5, 30
 
@@ -60,15 +60,15 @@ def draw(
 
 def fitted(
     embeddings: np.ndarray,
-    views: np.ndarray | None,
+    crops: np.ndarray | None,
     rows: np.ndarray,
     classes: np.ndarray,
     traits: ModelTraits,
     others: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Rule:
     """The rule of a gallery of these rows, given class by class, as enrolling would make it."""
-    first = np.arange(len(rows)) - np.searchsorted(classes, classes) < EXAMPLES_WITH_VIEWS
-    parts = None if views is None else views[rows] * first[:, None, None]
+    first = np.arange(len(rows)) - np.searchsorted(classes, classes) < EXAMPLES_WITH_CROPS
+    parts = None if crops is None else crops[rows] * first[:, None, None]
     return Rule.fit(embeddings[rows], classes, traits, others, parts)
 
 
@@ -77,13 +77,13 @@ def measure(
     traits: ModelTraits,
     trials: Iterator[Trial],
     rates: Sequence[float],
-    views: np.ndarray | None = None,
+    crops: np.ndarray | None = None,
     weights: Weights | None = None,
 ) -> list[dict[str, Any]]:
     """For each false-accept rate, how well `known` and the confidence serve these galleries."""
     found: list[list[Any]] = [[] for _ in rates]
     for examples, classes, queries, truth in trials:
-        rule = fitted(embeddings, views, examples, classes, traits)._replace(weights=weights)
+        rule = fitted(embeddings, crops, examples, classes, traits)._replace(weights=weights)
         for rate, kept in zip(rates, found, strict=True):
             best, confidences, _, known = rule.match(embeddings[queries], rate)
             kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known))

@@ -11,9 +11,9 @@ from fewshot_jax.evaluation.calibration import Calibration, require_rate
 from fewshot_jax.open_set import class_scores, confidence, cross_validation
 from fewshot_jax.open_set.class_scores import Layout, Scorer, Solved
 from fewshot_jax.open_set.confidence import ClassMeans, Evidence, Summary
+from fewshot_jax.open_set.crops import Crops
 from fewshot_jax.open_set.cross_validation import HeldOut
-from fewshot_jax.open_set.metric import Learned, Metric, Whitened, whitened
-from fewshot_jax.open_set.views import Views
+from fewshot_jax.open_set.metric import Learned, Metric, Prior, Whitened, whitened
 
 # Raise this when a rule's arrays change their meaning: stored ones are then fitted again.
 REVISION = 2
@@ -30,12 +30,14 @@ class ModelTraits(NamedTuple):
     calibration: Calibration | None = None
     head: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # unless it is the cosine
     pretrained: bool = False  # a backbone that nobody has trained further
+    prior: Prior | None = None  # of the metric
 
     @classmethod
     def of(cls, model: Any) -> Self:
         if model.backbone and not model.stored_arrays():
-            return cls(pretrained=True)
-        return cls(model.calibration, model.compare if model.head in ("l1", "l2") else None)
+            return cls(pretrained=True, prior=Prior.of(model))
+        head = model.compare if model.head in ("l1", "l2") else None
+        return cls(model.calibration, head, prior=Prior.of(model))
 
     def _as_cosines(self, width: int) -> Callable[[np.ndarray], np.ndarray]:
         """Rescales a head's scores to 1 for equal embeddings and 0 for typical strangers."""
@@ -47,10 +49,10 @@ class ModelTraits(NamedTuple):
         return lambda scores: 1 - (equal - scores) / max(abs(equal - unrelated), 1e-6)
 
     def metric(
-        self, x: np.ndarray, layout: Layout, views: Views | None, rows: np.ndarray
+        self, x: np.ndarray, layout: Layout, crops: Crops | None, rows: np.ndarray
     ) -> Metric:
         if not (head := self.head):
-            return whitened(x, layout.classes, rows, views)
+            return whitened(x, layout.classes, rows, crops, self.prior)
         scale = self._as_cosines(x.shape[1])
         return Learned(lambda queries, support: scale(head(queries, support)))
 
@@ -73,7 +75,7 @@ class Matches(NamedTuple):
 
 class Rule(NamedTuple):
     scorer: Scorer
-    views: Views | None
+    crops: Crops | None
     means: ClassMeans
     summary: Summary
     shown: Evidence | None = None  # of the strangers among the calibration examples
@@ -93,9 +95,9 @@ class Rule(NamedTuple):
         `others` are more embeddings with their classes, to calibrate on. A larger number is a
         class that is not enrolled, and −1 is no class at all.
         """
-        layout, views = Layout(classes), Views.of(x, parts, classes)
-        asked, x = x, views.merged() if views else x
-        metric = partial(traits.metric, x, layout, views)
+        layout, crops = Layout(classes), Crops.of(x, parts, classes)
+        asked, x = x, crops.merged() if crops else x
+        metric = partial(traits.metric, x, layout, crops)
         strangers, members = cross_validation.cross_validated(metric, x, asked, layout)
         scorer = Scorer.under(metric(layout.order), x, layout)
         shown, shown_scores = x[:0], np.zeros(0)
@@ -108,7 +110,7 @@ class Rule(NamedTuple):
         means = ClassMeans.of(x, layout)
         model = traits.pretrained, traits.typical_scores(x.shape[1])
         summary = Summary.of(means, *model, members.own, strangers.rival_score, shown_scores)
-        rule = cls(scorer, views, means, summary)
+        rule = cls(scorer, crops, means, summary)
         return rule._replace(shown=rule.evidence(shown)) if len(shown) else rule
 
     def _ranked(self, queries: Any, count: int) -> tuple[Any, Any, Any, Evidence]:
@@ -132,7 +134,7 @@ class Rule(NamedTuple):
         xp, weights = namespace(queries), self.weights or confidence.shipped()
         every, best, nearest, evidence = self._ranked(queries, count)
         # However strict the rate, an enrolled input is no stranger.
-        examples = xp.take(self.views.whole if self.views else self.scorer.x, nearest[:, 0], axis=0)
+        examples = xp.take(self.crops.whole if self.crops else self.scorer.x, nearest[:, 0], axis=0)
         gaps = unit_rows(queries) - unit_rows(examples)
         rounding = _BACKBONE_ROUNDING if self.summary.pretrained else _ROUNDING
         enrolled = xp.vecdot(gaps, gaps) < rounding
@@ -153,8 +155,8 @@ class Rule(NamedTuple):
         """What `restore` needs besides the examples. None of it depends on the network."""
         parts = [self.scorer.solved, self.scorer.metric, self.summary, self.shown]
         fields = {name: value for part in parts if part for name, value in part._asdict().items()}
-        if self.views:
-            fields["kept"] = self.views.kept
+        if self.crops:
+            fields["kept"] = self.crops.kept
         return {name: value for name, value in fields.items() if not callable(value)}
 
     @classmethod
@@ -171,7 +173,7 @@ class Rule(NamedTuple):
 
         layout = Layout(classes)
         metric = traits.metric(x, layout, None, layout.order) if traits.head else stored(Whitened)
-        views = Views(x, parts, arrays["kept"]) if "kept" in arrays else None
-        scorer = Scorer(metric, views.merged() if views else x, layout, stored(Solved))
+        crops = Crops(x, parts, arrays["kept"]) if "kept" in arrays else None
+        scorer = Scorer(metric, crops.merged() if crops else x, layout, stored(Solved))
         shown = stored(Evidence) if "inputs" in arrays else None
-        return cls(scorer, views, ClassMeans.of(scorer.x, layout), stored(Summary), shown)
+        return cls(scorer, crops, ClassMeans.of(scorer.x, layout), stored(Summary), shown)

@@ -220,11 +220,11 @@ def resolve(
     flags: Mapping[str, Any],
     source: "Source",
     init: "Model | None" = None,
-    format_1_widths: Mapping[str, int] | None = None,
+    earlier_defaults: Mapping[str, int] | None = None,
 ) -> TrainingRecipe:
     """The recipe to run: the named or default one, adapted to the data, then changed by `flags`."""
-    # A resumed run of format 1 keeps its widths. No backbone takes those, and it began without one.
-    flags = {**(format_1_widths or {}), **flags}
+    # As flags, these also choose the kind of recipe that a resumed run began with.
+    flags = {**(earlier_defaults or {}), **flags}
     name = name or default_name(command, flags, source)
     recipe = BY_COMMAND[command][name]
     if objection := _objection(recipe, flags):

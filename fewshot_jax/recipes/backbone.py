@@ -19,7 +19,7 @@ from fewshot_jax.data.dataset import Dataset, LazyImages
 from fewshot_jax.data.images import photos
 from fewshot_jax.embedding.inputs import ArrayInputs
 from fewshot_jax.embedding.model import Model
-from fewshot_jax.embedding.model_file import load_encoder
+from fewshot_jax.embedding.model_file import for_galleries, load_model
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.recipes.settings import BackboneRecipe
 from fewshot_jax.recipes.tasks import Training
@@ -43,13 +43,16 @@ class Cached(NamedTuple):
 
 def with_blocks_to_tune(recipe: BackboneRecipe, white: float | None) -> Model:
     """The backbone, with a copy of its last blocks."""
-    model = load_encoder(recipe.backbone, recipe.precision)
+    model = load_model(recipe.backbone)
     if not model.backbone or model.network.tuned:
         raise FewshotError(
             f"--backbone takes a hub id or a folder of DINOv2 weights, not {model.name}."
         )
     if recipe.blocks > (depth := model.network.depth):
         raise FewshotError(f"--blocks must be at most {depth} for {model.name}.")
+    if not recipe.whole:
+        model = replace(model, inputs=model.preprocessing.updated(framing="photo"))
+    model = for_galleries(model, recipe.precision)
     params = dict(model.variables["params"])
     params |= {f"tuned{n}": params[f"block{n}"] for n in range(depth - recipe.blocks, depth)}
     params |= {"tuned_norm": params["block_norm"]} if recipe.blocks else {}
@@ -74,8 +77,8 @@ def cache(model: Model, data: Dataset, with_crops: bool = False) -> Cached:
     if len(data) > _MAX_CACHED_IMAGES:
         raise FewshotError(f"Tuning takes at most {_MAX_CACHED_IMAGES:,} images: pass --samples.")
     frozen = replace(model, network=model.network.clone(part="frozen"), head=None)
-    crops = photos.VIEWS if with_crops and len(data) <= MAX_IMAGES_WITH_CROPS else 0
-    labels, parts, size = data.labels.repeat(1 + crops), [], model.preprocessing.size
+    crops = photos.CROPS if with_crops and len(data) <= MAX_IMAGES_WITH_CROPS else 0
+    labels, parts, style = data.labels.repeat(1 + crops), [], model.preprocessing
     # The tokens are too large for memory. They are written before they are mapped, because a full
     # disk kills a process that writes through a map.
     with (
@@ -86,7 +89,7 @@ def cache(model: Model, data: Dataset, with_crops: bool = False) -> Cached:
         for first in range(0, len(data), _IMAGES_IN_MEMORY):
             images = data.images[first : first + _IMAGES_IN_MEMORY]
             if crops:
-                groups = [[x, *photos.views(Image.fromarray(x), size)] for x in images]
+                groups = [[x, *photos.crops(Image.fromarray(x), style)] for x in images]
                 images = np.concatenate(groups)
             features, tokens = frozen.embed_prepared(images)
             parts.append(features)

@@ -108,7 +108,7 @@ class FromScratch:
             )
         # Neither the paper nor a run of format 1 kept images back for calibration.
         as_in_the_paper = source.name == "mnist" and recipe.label_table == "learned"
-        on_all = as_in_the_paper or bool(starting.format_1_widths(recipe.command, options))
+        on_all = as_in_the_paper or bool(starting.earlier_defaults(recipe.command, options))
         self.split, self.unseen = _set_aside(split, source.name, recipe, on_all)
         self.steps = tasks.classifier_task(recipe, "hscore", self.split.train).steps
 

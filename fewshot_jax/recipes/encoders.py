@@ -1,7 +1,7 @@
 """The plans of `train-siamese`: an encoder, validated and calibrated on classes it never saw."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from fewshot_jax.data import splits
 from fewshot_jax.data.augment import augment
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.data.images import photos
+from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.sources import Source
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.errors import FewshotError
@@ -103,10 +104,9 @@ class FromScratch:
         return self._embeddings
 
 
-def _two_crops(twice: np.ndarray) -> np.ndarray:
+def _two_crops(style: Preprocessing, twice: np.ndarray) -> np.ndarray:
     """Two different crops of each photograph, which is given twice in a row."""
-    size = twice.shape[1]
-    return np.concatenate([photos.views(Image.fromarray(x), size)[:2] for x in twice[::2]])
+    return np.concatenate([photos.crops(Image.fromarray(x), style)[:2] for x in twice[::2]])
 
 
 class OnBackbone:
@@ -119,7 +119,8 @@ class OnBackbone:
         if self.labelled:
             split = splits.by_class(source, self.preprocessing, stream=True)
         else:
-            split = splits.without_labels(source, self.preprocessing, True, _two_crops)
+            two_crops = partial(_two_crops, self.preprocessing)
+            split = splits.without_labels(source, self.preprocessing, True, two_crops)
             # An image's only classmates are its crops, which a larger set would not get.
             order = np.random.default_rng(0).permutation(len(split.train))
             split = split._replace(train=split.train.only(order < backbone.MAX_IMAGES_WITH_CROPS))

@@ -175,6 +175,8 @@ class BackboneRecipe(Settings):
 
     backbone: str = "facebook/dinov2-small"
     """A hub id of the DINOv2 family, or a folder with its config.json and model.safetensors."""
+    whole: bool = True
+    """Show it whole pictures. Otherwise it sees the middle square, as in runs of format 2."""
     blocks: int = bounded(0, 0, 64)
     """Last blocks of which a copy is tuned; 0 leaves all frozen."""
     steps: int = bounded(100, 1, MAX_STEPS)
@@ -183,8 +185,8 @@ class BackboneRecipe(Settings):
     """Images a step, over all devices."""
     learning_rate: float = bounded(4e-3, 1e-12)
     """Peak step, as a share of each array's size."""
-    precision: Literal["fastest", "float32", "bfloat16"] = "fastest"
-    """Type of the products. The fastest is bfloat16 where the hardware has it."""
+    precision: Literal["fastest", "float32", "bfloat16", "int8"] = "fastest"
+    """Type of the products. The fastest depends on the hardware and on JAX."""
     seed: int = bounded(0, 0, 2**31 - 1)
     """Seed of the batches."""
 

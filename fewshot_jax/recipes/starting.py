@@ -1,4 +1,4 @@
-"""What a run takes from earlier work: the model of `--init`, and a resumed run of format 1."""
+"""What a run takes from earlier work: the model of `--init`, and a resumed run's defaults."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from fewshot_jax.training import devices, runs
 from fewshot_jax.training.settings import RunOptions
 
 _MAY_DIFFER_FROM_INIT = {"dropout", "initializer", "framing", "white"}
-_WIDTHS = ("features", "hidden")
+_CHANGED_DEFAULTS = ("features", "hidden", "whole")
 
 
 def initial_model(init: str) -> Model:
@@ -47,18 +47,25 @@ def initial_variables(recipe: Recipe) -> dict[str, Any] | None:
     return model.variables
 
 
-def format_1_widths(command: str, options: RunOptions) -> dict[str, int]:
-    """If the run to resume has format 1, its widths, whose defaults have changed since."""
+def earlier_defaults(command: str, options: RunOptions) -> dict[str, int]:
+    """The settings of the run to resume whose defaults have changed since it began.
+
+    Those are the widths in format 1, and a backbone's framing in format 2.
+    """
     if not options.resume:
         return {}
     # Asking a lone process for its number would start JAX before the CPU is divided into devices.
-    alone, widths = not jax.distributed.is_initialized(), np.zeros(len(_WIDTHS), np.int32)
+    alone = not jax.distributed.is_initialized()
+    values = np.full(len(_CHANGED_DEFAULTS), -1, np.int32)  # An array, for the other hosts.
     # Opening the run says what is wrong with a folder that cannot be read.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if alone or devices.is_primary():
             folder = options.out or runs.default_folder(command, resume=True)
             config = json.loads((folder / "config.json").read_bytes())
             if config["format_version"] == 1:
-                widths[:] = [config[name] for name in _WIDTHS]
-    widths = widths if alone else devices.from_primary(widths)
-    return dict(zip(_WIDTHS, widths.tolist(), strict=True)) if widths.any() else {}
+                values[:2] = config["features"], config["hidden"]
+            elif config["format_version"] == 2 and "backbone" in config:
+                values[2] = False
+    values = values if alone else devices.from_primary(values)
+    found = zip(_CHANGED_DEFAULTS, values.tolist(), strict=True)
+    return {name: bool(value) if name == "whole" else value for name, value in found if value >= 0}

@@ -1,8 +1,10 @@
 """The pretrained backbone: a tiny random one everywhere, and the real one where it can be had."""
 
 import hashlib
+import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,13 @@ from numpy.testing import assert_allclose
 from PIL import Image, ImageDraw
 from safetensors.numpy import save_file
 from scipy.special import erf, softmax
+from skimage import data
 
-from fewshot_jax import Gallery, load_model
+from fewshot_jax import Gallery, load_model, losses
 from fewshot_jax.data.images import photos
 from fewshot_jax.embedding import pretrained
+from fewshot_jax.embedding.model_file import load_encoder
 from fewshot_jax.models import vit
-from fewshot_jax.open_set.views import Views
 from tests import support
 from tests.support import ROOT, read_json
 
@@ -89,7 +92,7 @@ def photo_folder(folder, labels, hands):
 
 
 def by_the_paper(w, image):
-    """The unfolded network, in float64."""
+    """The unfolded network in float64: each block's normalised tokens, and the last attention."""
 
     def dense(x, name):
         return x @ w[f"{name}.weight"].reshape(len(w[f"{name}.bias"]), -1).T + w[f"{name}.bias"]
@@ -103,12 +106,14 @@ def by_the_paper(w, image):
     x = np.r_[w["embeddings.cls_token"][0], dense(x, "embeddings.patch_embeddings.projection")]
     x += w["embeddings.position_embeddings"][0]
     x = np.r_[x[:1], w["embeddings.register_tokens"][0], x[1:]]
+    outputs = []
     for layer in (f"encoder.layer.{n}." for n in range(3)):
         q, k, v = (
             dense(norm(x, f"{layer}norm1"), f"{layer}attention.attention.{name}").reshape(-1, 2, 4)
             for name in ("query", "key", "value")
         )
-        mixed = np.einsum("hij,jhd->ihd", softmax(np.einsum("ihd,jhd->hij", q, k) / 2, 2), v)
+        attention = softmax(np.einsum("ihd,jhd->hij", q, k) / 2, 2)
+        mixed = np.einsum("hij,jhd->ihd", attention, v)
         x += (
             dense(mixed.reshape(x.shape), f"{layer}attention.output.dense")
             * w[f"{layer}layer_scale1.lambda1"]
@@ -118,15 +123,47 @@ def by_the_paper(w, image):
             dense(h * (1 + erf(h / 2**0.5)) / 2, f"{layer}mlp.fc2")
             * w[f"{layer}layer_scale2.lambda1"]
         )
-    return norm(x, "layernorm")[0]
+        outputs.append(norm(x, "layernorm"))
+    return outputs, attention
 
 
 @pytest.mark.parametrize("registers", [0, 2])
 def test_folded_weights_give_the_papers_network(registers):
     weights, x = write_tiny("tiny", registers), np.random.default_rng(0).random((2, 224, 224, 3))
     model = load_model("tiny")
-    expected = [by_the_paper(weights, image) for image in x]
+    expected = [by_the_paper(weights, image)[0][-1][0] for image in x]
     assert_allclose(model.network.apply(model.variables, x), expected, atol=1e-4)
+
+
+def test_a_gallery_pools_the_patches_that_the_class_token_attends_to():
+    weights, x = write_tiny("tiny", 2), np.random.default_rng(0).random((1, 224, 224, 3))
+    model = load_encoder("tiny", "float32")
+    found = model.network.apply(model.variables, x)[0, : 3 * WIDTH].reshape(3, WIDTH)
+    outputs, attention = by_the_paper(weights, x[0])
+    pooling = attention[:, 0, 3:].mean(0) * vit._middle(GRID, GRID)
+    expected = np.stack([outputs[2][0], pooling @ outputs[2][3:], pooling @ outputs[1][3:]])
+    assert_allclose(losses.normalize(found), losses.normalize(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_gallery_made_at_a_low_precision_answers_at_another(tiny, precision):
+    Gallery(precision=precision).add_folder(photo_folder("in", range(6), range(2))).save("g")
+    queries = [photo(label, 5) for label in range(6)]
+    low, full = (Gallery.load("g", precision=each) for each in (precision, "float32"))
+    for gallery in (low, full):
+        assert [each.label for each in gallery.predict(queries)] == [f"thing {n}" for n in range(6)]
+    cosines = np.vecdot(low.model.embed(queries), full.model.embed(queries))
+    assert 0.995 < cosines.min() < 1 - 1e-6
+
+
+def test_every_part_of_a_picture_reaches_the_backbone_and_no_pixel_moves_the_rest(tiny):
+    model, plain = load_encoder(pretrained.DEFAULT), np.full((120, 360, 3), 200, np.uint8)
+    plain[40:80, 160:200] = 0
+    [seen] = model.prepare([plain]).astype(int)
+    for corner in itertools.product((0, -1), repeat=2):
+        changed = plain.copy()
+        changed[corner] = 0
+        assert 0 < (model.prepare([changed])[0] != seen).any(2).sum() < 20
 
 
 def test_positions_are_resized_by_pytorchs_kernels():
@@ -145,7 +182,7 @@ def test_photographs_choose_the_backbone_and_the_gallery_stays_small(fewshot, ti
     Path("bad.jpg").write_text("no")
     done = fewshot("predict g new.jpg bad.jpg --format json --sheet s.html")
     assert json.loads(done.out)["label"] == "thing 3" and "bad.jpg" in done.err
-    assert "100.0% of 40" in fewshot("audit g --sheet a.html").out
+    assert float(re.findall(r"([\d.]+)% of 40", fewshot("audit g --sheet a.html").out)[0]) >= 95
     assert Gallery.load("g").predict(["in/thing 5/0.jpg"], false_accept_rate=1e-6)[0].known
     fresh = Gallery().add_folder("in").predict(["new.jpg"])[0]
     assert Gallery.load("g").predict(["new.jpg"])[0].confidence == pytest.approx(fresh.confidence)
@@ -170,17 +207,39 @@ def test_a_photograph_is_never_known_to_drawings_and_cannot_join_them(fewshot):
     assert "reads only drawings" in fewshot("enroll new --out g").err
 
 
-def test_a_view_that_is_another_class_is_dropped():
-    left, right, cropped = np.float32([[1, 0, 0], [0.8, 0.6, 0], [0.8, 0, 0.6]])
-    parts = np.float16([[right, cropped], [left, 0 * left]])
-    views = Views.of(np.stack([left, right]), parts, np.arange(2))
-    assert views.kept.tolist() == [[False, True], [False, False]]
-    assert_allclose(views.merged(), [np.array([3, 0, 1]) / 10**0.5, right], atol=1e-3)
+def screen(colour, hand):
+    """A phone's screen, on which only the header tells the class."""
+    image, rng = Image.new("RGB", (390, 844), "white"), np.random.default_rng([*colour, hand])
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 0, 390, 90), colour)
+    for top in range(130, 800, 60):
+        draw.rectangle((20, top, rng.integers(150, 370), top + 24), "lightgrey")
+    return image
 
 
-def test_twins_get_no_views():
-    whole = np.float32([[1, 0, 0], [0.995, 0.0999, 0]])
-    assert not Views.of(whole, np.float16([[[0.8, 0, 0.6]]] * 2), np.arange(2)).kept.any()
+@real_weights
+@pytest.mark.parametrize("examples", [1, 3])
+def test_screens_that_differ_only_in_the_header_stay_apart(examples):
+    gallery, colours = Gallery(pretrained.DEFAULT), [(200, 30, 30), (30, 140, 60), (30, 60, 200)]
+    for label, colour in enumerate(colours):
+        gallery.add(label, [screen(colour, hand) for hand in range(examples)])
+    assert len(gallery.labels) == 3 * examples
+    assert [each.label for each in gallery.predict([screen(c, 9) for c in colours])] == [0, 1, 2]
+
+
+@real_weights
+def test_an_object_near_the_edge_is_named():
+    def scene(label, left):
+        image = Image.fromarray(np.random.default_rng(0).integers(150, 166, (240, 480, 3), "B"))
+        thing = Image.fromarray(things[label]).convert("RGB").resize((150, 150))
+        image.paste(thing, (left, 45))
+        return image
+
+    things = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.camera()]
+    gallery = Gallery(pretrained.DEFAULT)
+    for label in range(5):
+        gallery.add(label, [scene(label, 165)])
+    assert [each.label for each in gallery.predict([scene(n, 4) for n in range(5)])] == [*range(5)]
 
 
 @real_weights

@@ -72,6 +72,8 @@ def prepare_one(source: ImageLike, preprocessing: Preprocessing) -> np.ndarray:
     size, framing, white = preprocessing.size, preprocessing.framing, preprocessing.white
     if framing == "pixels":
         return resized(source, size, size, preprocessing.channels, white)
+    if framing == "whole":
+        return photos.whole(decode_photo(source, preprocessing), size)
     if framing == "photo":
         return photos.centred(decode_photo(source, preprocessing), size)
     return redrawn(decode_ink(source, white), preprocessing)
@@ -197,7 +199,7 @@ def prepare(images: Any, preprocessing: Preprocessing, numbers: Any = None) -> n
     rest = [images[index] for index in todo]
     names = todo if numbers is None else [numbers[index] for index in todo]
     work = partial(prepare_one, preprocessing=preprocessing)
-    results = attempts(work, rest, preprocessing.framing == "photo", names)
+    results = attempts(work, rest, preprocessing.reads_photographs, names)
     for index, pixels in zip(todo, unless_failed(results), strict=True):
         prepared[index] = pixels
     return prepared

@@ -5,16 +5,26 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-CENTRE = 0.875  # of the short side, as in the backbone's own evaluation
-# Each is a share of the short side, its place across and down, and a turn.
-_VIEWS = (
-    (0.7, 0, 0, None),
-    (0.7, 1, 0, Image.Transpose.FLIP_LEFT_RIGHT),
-    (0.5, 0.5, 0.5, None),
-    (0.85, 0.5, 0.5, Image.Transpose.ROTATE_90),
-)
-VIEWS = len(_VIEWS)
-MIN_SIDE_FOR_VIEWS = 64  # A part of a smaller image is a blur.
+from fewshot_jax.data.settings import Preprocessing
+
+CENTRE = 0.875  # The share of the short side that the "photo" framing keeps.
+_MIRROR, _QUARTER_TURN = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.ROTATE_90
+CROPS = 4
+# For each framing: a square's share of the short side, its place across and down, and a turn.
+_CROPS = {
+    "whole": (
+        (0.75, 0, 0, None),
+        (0.75, 1, 1, _MIRROR),
+        (0.6, 0.5, 0.5, None),
+        (1, 0.5, 0.5, _MIRROR),
+    ),
+    "photo": (
+        (0.7, 0, 0, None),
+        (0.7, 1, 0, _MIRROR),
+        (0.5, 0.5, 0.5, None),
+        (0.85, 0.5, 0.5, _QUARTER_TURN),
+    ),
+}
 THUMBNAIL_BYTES = 2500
 
 
@@ -31,8 +41,13 @@ def _backdrop(image: Image.Image) -> object:
     return corners.pop() if len(corners) == 1 else None
 
 
+def whole(image: Image.Image, size: int) -> np.ndarray:
+    """All of the picture, squeezed to a square."""
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC).convert("RGB"))
+
+
 def centred(image: Image.Image, size: int) -> np.ndarray:
-    """The middle square; or all of an image that stands on a plain backdrop."""
+    """The framing of older files: the middle square, or all of an image on a plain backdrop."""
     if (colour := _backdrop(image)) is None:
         return np.asarray(_crop(image, size, CENTRE, 0.5, 0.5))
     if max(image.size) > size * min(image.size):  # Or its short side would round to nothing.
@@ -40,10 +55,10 @@ def centred(image: Image.Image, size: int) -> np.ndarray:
     return np.asarray(ImageOps.pad(image, (size, size), color=colour).convert("RGB"))  # type: ignore[arg-type]
 
 
-def views(image: Image.Image, size: int) -> np.ndarray:
-    """(VIEWS, size, size, 3): parts and turns, which show how a class's photographs may differ."""
-    crops = ((_crop(image, size, *place), turn) for *place, turn in _VIEWS)
-    return np.array([crop if turn is None else crop.transpose(turn) for crop, turn in crops])
+def crops(image: Image.Image, style: Preprocessing) -> np.ndarray:
+    """(CROPS, size, size, 3): parts of a picture, which show how its class's pictures may vary."""
+    parts = ((_crop(image, style.size, *place), turn) for *place, turn in _CROPS[style.framing])
+    return np.array([part if turn is None else part.transpose(turn) for part, turn in parts])
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
