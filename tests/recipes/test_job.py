@@ -34,7 +34,7 @@ def test_train_mcr_learns_compiles_its_step_once_and_fills_its_folder(fewshot, g
     assert done.status == 0 and re.search("H-score +log-loss", done.out) and "left" in done.err
     assert len(re.findall("Finished XLA compilation", caplog.text)) <= 12
     assert (
-        len(re.findall(r"Compiling .*int32\[10,5,24\]", caplog.text)) == 2
+        len(re.findall(r"Compiling .*int32\[10,6,24\]", caplog.text)) == 2
     )  # a step for each model
     files = {path.name for path in Path("run").iterdir()}
     assert {

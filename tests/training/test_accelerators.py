@@ -25,7 +25,7 @@ def test_a_step_convolves_batch_first_in_a_loop_of_exactly_its_steps(as_on_an_ac
     task = tasks.classifier_task(recipe, "hscore", Dataset.named(IMAGES, np.arange(40) % 4))
     state, take_steps = task.compiled()
     [(shared, streamed)] = feed(task, [range(7)], task.steps_a_dispatch)
-    assert shared[1].shape == (7, 5, 8) and shared[1][:, 2].all()
+    assert shared[1].shape == (7, 6, 8) and shared[1][:, 2].all()
     text = take_steps.lower(devices.replicate(state), shared, streamed).as_text()
     assert text.count(BATCH_FIRST) == 2
     assert not re.search(r"\[0, 1, b, f\]x\[0, 1, i, o\]|inlineable|stablehlo.case", text)
