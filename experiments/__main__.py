@@ -29,6 +29,7 @@ EXPERIMENTS = (
     "oneshot.omniglot",
     "oneshot.distilled",
     "oneshot.losses",
+    "oneshot.through_mcr",
     "oneshot.shipped",
     "oneshot.galleries",
     "photos.accuracy",
