@@ -3,6 +3,7 @@
 import itertools
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -52,7 +53,8 @@ def class_tokens(name: str) -> np.ndarray:
 def logistic_regression(x: np.ndarray, trial: Trial) -> float:
     from sklearn.linear_model import LogisticRegression
 
-    fitted = LogisticRegression(C=100, max_iter=1000).fit(x[trial.examples], trial.classes)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of one example a class.
+        fitted = LogisticRegression(C=100, max_iter=1000).fit(x[trial.examples], trial.classes)
     return float(fitted.score(x[trial.queries], trial.truth))
 
 
@@ -175,9 +177,8 @@ def build(lab: Lab) -> Outputs:
         outputs |= {f"photos-accuracy-{ways}": _accuracy_table(found, ways) for ways in WAYS}
 
     def variants() -> Record:
-        rules = {title: partial(_variant, title) for title in VARIANTS}
-        rules["the baseline"] = _baseline
-        return {"rows": {title: _on_parts(rule) for title, rule in rules.items()}}
+        rows = {title: _on_parts(partial(_variant, title)) for title in VARIANTS}
+        return {"rows": rows | {"the baseline": _on_parts(_baseline)}}
 
     found = lab.stored("photo-backbones", VARIANTS, variants, behaviour)
     lab = lab if "FEWSHOT_PEERS" in os.environ else lab.without_running()

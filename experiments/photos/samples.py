@@ -1,7 +1,7 @@
 """The seven sets of photographs, and their embeddings, which are kept under `runs/`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def encoder(backbone: str = DEFAULT, precision: str = "bfloat16") -> Model:
     return load_encoder(backbone, precision)
 
 
-def _with_crops(model: Model, items: list[Any], asked: Sequence[bool]) -> Arrays:
+def _with_crops(model: Model, items: list[Any], asked: np.ndarray) -> Arrays:
     # Each image is a class of its own, and so gets crops, unless that class is said to be full.
     full = {str(row): EXAMPLES_WITH_CROPS for row in np.flatnonzero(asked)}
     found = reading.examples(model, items, list(range(len(items))), enrolled=full).columns
@@ -67,7 +67,7 @@ def _with_crops(model: Model, items: list[Any], asked: Sequence[bool]) -> Arrays
 def behaviour() -> list[float]:
     """A few features of a made-up picture and its crops. They change when features do."""
     pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    found = _with_crops(encoder(), [Image.fromarray(pixels).resize((320, 240))], [False])
+    found = _with_crops(encoder(), [Image.fromarray(pixels).resize((320, 240))], np.zeros(1, bool))
     return np.concatenate([found["x"], found["crops"][0]])[:, ::150].ravel().tolist()
 
 

@@ -26,9 +26,9 @@ def measure(recipe: BackboneClassifier) -> Record:
     source = open_source(samples.folder("grocery"))
     found: Record = {}
     with tempfile.TemporaryDirectory() as folder:
-        began = time.monotonic()
+        began = time.process_time()
         job.run(recipe, source, RunOptions(Path(folder), report=False))
-        found["seconds"] = time.monotonic() - began
+        found["seconds"] = time.process_time() - began
         for loss, name in job.file_names(recipe).items():
             model = load_model(Path(folder, name))
             test = source.load("test", model.preprocessing)
@@ -89,6 +89,6 @@ def build(lab: Lab) -> Outputs:
         "all 81 classes",
         "the 40 that chose no setting",
         "calibration error",
-        "seconds, for both",
+        "CPU seconds, for both",
     ]
     return {"photos-training": Table("", header, rows)} if rows else {}
