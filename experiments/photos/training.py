@@ -19,7 +19,7 @@ from fewshot_jax.recipes.settings import BackboneClassifier
 from fewshot_jax.reporting.tables import LOSS_NAMES, Table
 from fewshot_jax.training.settings import RunOptions
 
-SEEDS = {"frozen": 1, "finetune": 2}  # Nothing in the frozen fit is random.
+SEEDS = {"frozen": 1, "finetune": 1}
 
 
 def measure(recipe: BackboneClassifier) -> Record:
@@ -87,7 +87,7 @@ def build(lab: Lab) -> Outputs:
         "recipe",
         "loss",
         "all 81 classes",
-        "the 40 that chose no setting",
+        "the 40 that chose no training setting",
         "calibration error",
         "CPU seconds, for both",
     ]
