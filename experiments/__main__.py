@@ -32,6 +32,7 @@ EXPERIMENTS = (
     "oneshot.through_mcr",
     "oneshot.shipped",
     "oneshot.galleries",
+    "gallery_rule.left_out",
     "photos.accuracy",
     "photos.training",
     "photos.heads",

@@ -1,6 +1,5 @@
 """What a stored result depends on, so that it goes stale with that and with nothing else."""
 
-import ast
 import contextlib
 import dataclasses
 import functools
@@ -13,7 +12,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import fewshot_jax
-from fewshot_jax._runtime import storage
 from fewshot_jax.data.sources import open_source
 from fewshot_jax.recipes import job
 from fewshot_jax.recipes.settings import Recipe
@@ -74,27 +72,6 @@ def behaviour(recipe: Recipe) -> list[float]:
     sizes |= {"samples": None, "holdout": 0, "pairs": None}
     sizes["layerwise"] = (("conv1", 0.02, 0.6, 1e-3),) * bool(recipe.optimization.layerwise)
     return _toy_run(recipe.updated(**{k: v for k, v in sizes.items() if k in recipe.flat()}))
-
-
-def source(*parts: str) -> str:
-    """A digest of these files or folders of the package, without comments, docstrings or layout.
-
-    It is coarser than `behaviour`, and so for results that are quick to measure again.
-    """
-    root, trees = Path(fewshot_jax.__file__).parent, []
-    for path in sorted(file for part in parts for file in root.glob(part)):
-        tree = ast.parse(path.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(body := getattr(node, "body", None), list):
-                body[:] = [line for line in body if not _is_inert(line)]
-        trees.append(ast.unparse(tree))
-    assert trees, f"nothing matches {parts}"
-    return storage.digest(trees, {})[:12]
-
-
-def _is_inert(line: ast.stmt) -> bool:
-    is_text = isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
-    return is_text or isinstance(line, ast.Import | ast.ImportFrom)
 
 
 def same(earlier: Any, now: Any) -> bool:

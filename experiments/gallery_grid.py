@@ -6,17 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.lab import Record
+from fewshot_jax import load_model
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation.trials import mean_and_interval
-from fewshot_jax.open_set import measuring
-from fewshot_jax.open_set.rule import ModelTraits
+from fewshot_jax.open_set import confidence, measuring
+from fewshot_jax.open_set.rule import ModelTraits, Rule
 from fewshot_jax.reporting.tables import Table
 
 RATES = (0.05, 0.01)
-RULE = (
-    "open_set/*.py",
-    "evaluation/calibration.py",
-)
 RULES = ("ours", "nearest example", "class means", "logistic regression")
 
 
@@ -36,15 +33,44 @@ class Pool(NamedTuple):
         return list(measuring.draw(self.data, groups, enrolled, shots, count, 0, self.asked))
 
 
+def behaviour() -> list[float]:
+    """The rule's answers in toy galleries. They change when it does."""
+    rng, found = np.random.default_rng(0), []
+    x = rng.normal(size=(8, 1, 24)) + 0.8 * rng.normal(size=(8, 6, 24))
+    x = (x / np.linalg.norm(x, axis=2, keepdims=True)).astype(np.float32)
+    for traits in (ModelTraits(), ModelTraits(pretrained=True), ModelTraits.of(load_model())):
+        for shots in (1, 5):
+            rule = Rule.fit(x[:5, :shots].reshape(-1, 24), np.arange(5).repeat(shots), traits)
+            found += rule.match(x[3:7, 5], RATES[0]).confidences[:, 0].tolist()
+            found += [confidence.threshold(confidence.shipped(), rule.summary, None, RATES[0])]
+    return np.round(found, 4).tolist()
+
+
+def answers(
+    pool: Pool, trials: Sequence[measuring.Trial], weights: confidence.Weights | None = None
+) -> list[list[measuring.Answers]]:
+    """For each trial, at each of `RATES`. `weights` take the place of the shipped network's."""
+    x, found = pool.embeddings, []
+    for trial in trials:
+        rule = measuring.fitted(x, pool.crops, trial.examples, trial.classes, pool.traits)
+        rule = rule._replace(weights=weights)
+        found.append([measuring.answered(rule, x, trial, rate) for rate in RATES])
+    return found
+
+
+def summary(found: list[list[measuring.Answers]]) -> Record:
+    five, one = map(measuring.summary, zip(*found, strict=True))
+    del five["roc"]
+    strict = [one["true_accept_rate"], one["false_accept_rate"]]
+    return five | {"strict": strict, "count": len(found)}
+
+
 def unknowns(pool: Pool, enrolled: int, shots: int, most: int = 200) -> Record:
     count = int(np.clip(3000 / (enrolled * shots**0.2), min(5, most), most))
-    trials = iter(pool.draw(enrolled, shots, count))
-    five, one = measuring.measure(pool.embeddings, pool.traits, trials, RATES, pool.crops)
-    del five["roc"]
-    return five | {"strict": [one["true_accept_rate"], one["false_accept_rate"]], "count": count}
+    return summary(answers(pool, pool.draw(enrolled, shots, count)))
 
 
-def unknowns_table(cells: Record, note: str) -> Table:
+def unknowns_table(cells: Record, first: str = "classes × examples") -> Table:
     def share(cell: Record, key: str, place: int) -> str:
         return f"{100 * cell[key]:.1f} ± {200 * cell['standard_errors'][place]:.1f}"
 
@@ -60,8 +86,8 @@ def unknowns_table(cells: Record, note: str) -> Table:
         ]
         for name, cell in cells.items()
     ]
-    header = ["classes × examples", "accuracy", "enrolled known", "strangers known"]
-    return Table("", [*header, "both, at 1%", "calibration error", "galleries"], rows, note)
+    header = [first, "accuracy", "enrolled known", "strangers known"]
+    return Table("", [*header, "both, at 1%", "calibration error", "galleries"], rows)
 
 
 def simpler_answers(x: np.ndarray, classes: np.ndarray, queries: np.ndarray) -> list[np.ndarray]:

@@ -8,11 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from experiments.gallery_rule.simulation import ALIKE, MEMBERS, Episode
+from experiments.gallery_rule.simulation import ALIKE, MEMBERS, Episode, stacked
 from fewshot_jax.open_set import confidence
 from fewshot_jax.open_set.confidence import RATES, Evidence, Weights
 
 _GALLERIES_A_STEP, _LEARNING_RATE = 48, 6e-3
+# Strangers of a set that the fit never met pass more often than those of the sets that it did.
+# So unless a model was calibrated on its own data, thresholds are fitted to this share of a rate.
+# It was chosen by leaving each set out in turn.
+_CAUTION = 0.7
+_TYPICAL_SCORE = 10  # the first of `Summary.typical_scores`, among a summary's columns
 _STRIDE = 4  # A step takes every fourth query of a gallery.
 
 
@@ -103,12 +108,14 @@ def fit_threshold(weights: Weights, galleries: Episode, settings: Settings = THR
     def loss(weights: Weights, _: jax.Array, summary: Any, strangers: Any) -> jax.Array:
         levels = confidence.perceptron(fixed | weights, "threshold", summary)
         excess = strangers[..., None] - levels[:, None]
-        pinball = jnp.maximum((1 - RATES) * excess, -RATES * excess)
+        rates = RATES * jnp.where(jnp.isnan(summary[:, _TYPICAL_SCORE]), _CAUTION, 1)[:, None, None]
+        pinball = jnp.maximum((1 - rates) * excess, -rates * excess)
         return (pinball / np.sqrt(RATES * (1 - RATES))).mean()
 
     return fixed | _minimise(loss, start, [galleries.summary, strangers], settings)
 
 
-def fit(galleries: Episode) -> Weights:
-    weights = fit_confidence(galleries)
-    return weights | fit_threshold(weights, galleries)
+def fit(real: list[Episode], synthetic: list[Episode]) -> Weights:
+    """Synthetic strangers are easier than real ones, so they have no say in the thresholds."""
+    weights = fit_confidence(stacked(real + synthetic))
+    return weights | fit_threshold(weights, stacked(real))

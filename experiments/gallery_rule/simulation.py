@@ -1,4 +1,7 @@
-"""Galleries as users make them, with what the rule's network would be told of each query."""
+"""Galleries as users make them, with what the rule's network would be told of each query.
+
+The shares and ranges here are guesses at what users do.
+"""
 
 from typing import NamedTuple
 
@@ -7,12 +10,14 @@ import numpy as np
 from experiments.gallery_grid import Pool
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import verification
-from fewshot_jax.open_set import confidence, measuring
-from fewshot_jax.open_set.rule import ModelTraits, Rule
+from fewshot_jax.open_set import measuring
+from fewshot_jax.open_set.confidence import RANKS
+from fewshot_jax.open_set.rule import ModelTraits
 
 Random = np.random.Generator
 # Each gallery is asked about this many members, strangers like its classes, and other strangers.
 MEMBERS, ALIKE, UNLIKE = 28, 28, 8
+_MAX_EXAMPLES, _ROUNDS_IF_LARGE = 6000, 5
 
 
 class Episode(NamedTuple):
@@ -97,21 +102,24 @@ def _cosine(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
     return queries @ support.mT
 
 
-def own_model(rng: Random, pool: Pool) -> Pool:
+def own_model(rng: Random, pool: Pool, with_heads: bool = True) -> Pool:
     """As a model that a user trained: calibrated on a few classes, and perhaps with a head."""
     heads = [None, None, None, _l2, _l1] if pool.embeddings.shape[1] <= 128 else [None] * 4 + [_l2]
-    head = heads[rng.integers(len(heads))]
+    head = heads[rng.integers(len(heads))] if with_heads else None
     held_out = rng.permutation(len(pool.data.class_names))[: int(log_uniform(rng, 4, 60))]
     rows = np.concatenate([_rows(rng, pool, each)[0][:6] for each in held_out])
     x = pool.embeddings[rows]
     found = verification.calibrate(head or _cosine, x, Dataset.named(x, pool.data.labels[rows]))
-    return pool._replace(traits=ModelTraits(found, head))
+    return pool._replace(
+        traits=pool.traits._replace(calibration=found, head=head, pretrained=False)
+    )
 
 
 def _classes(rng: Random, pool: Pool, large: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The classes to enrol, the strangers from their groups, and all other strangers."""
     every = np.concatenate(pool.groups)
-    source = every if large or rng.random() < 0.25 else pool.groups[rng.integers(len(pool.groups))]
+    mixed = large or rng.random() < 0.25
+    source = every if mixed else pool.groups[int(rng.integers(len(pool.groups)))]
     most = len(source) - max(len(source) // 5, 2)
     if large:
         count = int(log_uniform(rng, min(30, most), most))
@@ -126,74 +134,88 @@ def _classes(rng: Random, pool: Pool, large: bool) -> tuple[np.ndarray, np.ndarr
 
 def _rows(rng: Random, pool: Pool, number: int) -> tuple[np.ndarray, np.ndarray]:
     """A class's rows in random order: those that may be examples, and those that may be queries."""
-    rows = pool.data.row(number, rng.permutation(pool.data.counts[number]))
+    rows = pool.data.row(np.array(number), rng.permutation(pool.data.counts[number]))
     if pool.asked is not None and pool.asked[rows].any():
         return rows[~pool.asked[rows]], rows[pool.asked[rows]]
     return rows[5:], rows[:5]
 
 
-def _queries(rng: Random, pool: Pool, classes: np.ndarray, count: int) -> np.ndarray:
-    return np.array([_rows(rng, pool, each)[1][0] for each in rng.choice(classes, count)])
-
-
-def episode(rng: Random, pool: Pool, large: bool = False) -> Episode:
-    """A random gallery from the pool. Each thing that users do happens to some share of them."""
-    x = pool.embeddings
-    enrolled, alike, unlike = _classes(rng, pool, large)
-    shots = np.full(len(enrolled), 1 if rng.random() < 0.33 else int(log_uniform(rng, 2, 24)))
+def _examples(
+    rng: Random, pool: Pool, offered: list[np.ndarray], numbers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows to enrol and their class numbers, class by class, from the rows on offer for each."""
+    shots = np.full(len(offered), 1 if rng.random() < 0.33 else int(log_uniform(rng, 2, 24)))
     if rng.random() < 0.2:  # Uneven classes.
         shots = np.exp(rng.uniform(0, np.log(log_uniform(rng, 3, 60)), len(shots))).astype(int)
-    shots = shots.clip(1, max(6000 // len(shots), 1))
-    one_sitting = rng.random() < 0.1
-    examples, asked = [], []
-    for number, count in zip(enrolled, shots, strict=True):
-        rows, queries = _rows(rng, pool, number)
-        if one_sitting:  # The examples resemble each other more than they do later queries.
-            rows = rows[np.argsort(-x[rows] @ x[rows[0]])]
-        examples.append(rows[:count])
-        asked.append(queries)
-    numbers = np.arange(len(enrolled))
-    if len(enrolled) > 1 and rng.random() < 0.06:  # Classes of two looks.
-        numbers //= 2
-    classes = numbers.repeat([len(each) for each in examples])
-    rows = np.concatenate(examples)
-    if rng.random() < 0.12:  # A few misfiled examples; each class keeps its first.
-        misfiled = rng.random(len(rows)) < rng.uniform(0, 0.1)
+    shots = shots.clip(1, max(_MAX_EXAMPLES // len(shots), 1))
+    if rng.random() < 0.1:  # One sitting: examples resemble each other more than later queries.
+        x = pool.embeddings
+        offered = [rows[np.argsort(-x[rows] @ x[rows[0]])] for rows in offered]
+    taken = [rows[:count] for rows, count in zip(offered, shots, strict=True)]
+    classes = numbers.repeat([len(rows) for rows in taken])
+    if rng.random() < 0.12:  # A few misfiled examples. Each class keeps its first.
+        misfiled = rng.random(len(classes)) < rng.uniform(0, 0.1)
         misfiled &= np.diff(classes, prepend=-1) == 0
         classes[misfiled] = rng.choice(numbers, misfiled.sum())
-        rows, classes = rows[np.argsort(classes, kind="stable")], np.sort(classes)
+    return np.concatenate(taken)[np.argsort(classes, kind="stable")], np.sort(classes)
+
+
+def episodes(rng: Random, pool: Pool, large: bool = False) -> list[Episode]:
+    """A random gallery from the pool. A large one is costly to fit, and is asked several times."""
+    x = pool.embeddings
+    enrolled, alike, unlike = _classes(rng, pool, large)
+    offered, asked = zip(*(_rows(rng, pool, each) for each in enrolled), strict=True)
+    numbers = np.arange(len(enrolled))
+    if rng.random() < 0.06:  # Classes of two looks.
+        numbers //= 2
+    rows, classes = _examples(rng, pool, list(offered), numbers)
 
     def members(count: int) -> tuple[np.ndarray, np.ndarray]:
         places = rng.integers(len(enrolled), size=count)
         return np.array([rng.choice(asked[place]) for place in places]), numbers[places]
 
+    def strangers(among: np.ndarray, count: int) -> np.ndarray:
+        return np.array([_rows(rng, pool, each)[1][0] for each in rng.choice(among, count)])
+
     others = None
     if rng.random() < 0.18:  # `calibrate`, with strangers that may be unlike those to come.
-        source = unlike if rng.random() < 0.3 else alike
-        source = rng.permutation(source)[: int(log_uniform(rng, 2, 60))]
-        labels = rng.choice(source, int(log_uniform(rng, 4, 120)))
-        shown = np.array([_rows(rng, pool, each)[0][0] for each in labels])
-        shown, first = np.unique(shown, return_index=True)
-        labels = len(enrolled) + labels[first] if rng.random() < 0.5 else np.full(len(shown), -1)
+        among = rng.permutation(unlike if rng.random() < 0.3 else alike)
+        among = among[: int(log_uniform(rng, 2, 60))]
+        shown = np.unique(strangers(among, int(log_uniform(rng, 4, 120))))
+        labelled = rng.random() < 0.5
+        labels = np.where(labelled, len(enrolled) + pool.data.labels[shown], -1)
         if rng.random() < 0.3:  # Some are of enrolled classes.
             more, their_classes = members(int(log_uniform(rng, 2, 30)))
             shown, labels = np.concatenate([shown, more]), np.concatenate([labels, their_classes])
         others = x[shown], labels
-
-    own_rows, truth = members(MEMBERS)
-    strangers = _queries(rng, pool, alike, ALIKE), _queries(rng, pool, unlike, UNLIKE)
-    queries = x[np.concatenate([own_rows, *strangers])]
-    if rng.random() < 0.3:  # One query is all but a copy of an example.
-        row, share = rng.integers(len(rows)), log_uniform(rng, 0.02, 0.7)
-        queries[0], truth[0] = unit(x[rows[row]] + share * queries[0]), classes[row]
     rule = measuring.fitted(x, pool.crops, rows, classes, pool.traits, others)
-    return asked_of(rule, queries, truth)
+
+    def ask() -> Episode:
+        own, truth = members(MEMBERS)
+        queries = x[np.concatenate([own, strangers(alike, ALIKE), strangers(unlike, UNLIKE)])]
+        if rng.random() < 0.3:  # One query is all but a copy of an example.
+            row, share = rng.integers(len(rows)), log_uniform(rng, 0.02, 0.7)
+            queries[0], truth[0] = unit(x[rows[row]] + share * queries[0]), classes[row]
+        scores = rule.scorer.class_scores(rule.scorer.similarities(queries[:MEMBERS]))
+        ranks = np.full(len(queries), RANKS)
+        ranks[:MEMBERS] = (scores > scores[np.arange(MEMBERS), truth, None]).sum(1).clip(max=RANKS)
+        return Episode(np.concatenate(rule.summary), *rule.evidence(queries), ranks)
+
+    return [ask() for _ in range(_ROUNDS_IF_LARGE if large else 1)]
 
 
-def asked_of(rule: Rule, queries: np.ndarray, truth: np.ndarray) -> Episode:
-    """`truth` has the classes of the first queries. The others are strangers."""
-    scores = rule.scorer.class_scores(rule.scorer.similarities(queries[: len(truth)]))
-    ranks = np.full(len(queries), confidence.RANKS)
-    ahead = (scores > scores[np.arange(len(truth)), truth, None]).sum(1)
-    ranks[: len(truth)] = ahead.clip(max=confidence.RANKS)
-    return Episode(np.concatenate(rule.summary), *rule.evidence(queries), ranks)
+def of_other_models(rng: Random, pool: Pool, models: int, large: bool = False) -> list[Episode]:
+    """A few galleries from each of several altered copies of the pool."""
+    found = []
+    for _ in range(models):
+        altered = other_encoder(rng, pool)
+        if rng.random() < 0.35:
+            altered = own_model(rng, altered)
+        for _ in range(2 if large else 8):
+            found += episodes(rng, altered, large)
+    return found
+
+
+def stacked(found: list[Episode]) -> Episode:
+    """With one more leading axis on each field."""
+    return Episode(*map(np.stack, zip(*found, strict=True)))

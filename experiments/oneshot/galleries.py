@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from experiments import dependence, gallery_grid
-from experiments.gallery_grid import RULE, RULES, Pool
+from experiments import gallery_grid
+from experiments.gallery_grid import RULES, Pool
 from experiments.lab import Lab, Outputs, Record
 from fewshot_jax import load_model
 from fewshot_jax.data import splits
@@ -57,9 +57,7 @@ def measure(lab: Lab) -> Record:
 
 def build(lab: Lab) -> Outputs:
     settings = [load_model().fingerprint, SIZES, SHAPES]
-    found = lab.stored(
-        "galleries", settings, partial(measure, lab), partial(dependence.source, *RULE)
-    )
+    found = lab.stored("galleries", settings, partial(measure, lab), gallery_grid.behaviour)
     if not found:
         return {}
     rows = [gallery_grid.accuracy_row(*each) for each in found["accuracy"].items()]
@@ -67,5 +65,5 @@ def build(lab: Lab) -> Outputs:
         "galleries-accuracy": Table("", ["examples a class", *RULES, "lead over the best"], rows)
     }
     for kind, cells in found["unknowns"].items():
-        outputs[f"galleries-{kind.replace(' ', '-')}"] = gallery_grid.unknowns_table(cells, "")
+        outputs[f"galleries-{kind.replace(' ', '-')}"] = gallery_grid.unknowns_table(cells)
     return outputs

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fewshot_jax import metrics
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation import trials
@@ -41,17 +42,12 @@ def calibrate(compare: Compare, embeddings: np.ndarray, data: Dataset) -> Calibr
 
 def roc(positives: np.ndarray, negatives: np.ndarray) -> dict[str, Any]:
     """The curve at 200 points, its area, and the equal error rate."""
-    from sklearn import metrics
-
-    truth = np.repeat([True, False], [positives.size, negatives.size])
-    false, true, _ = metrics.roc_curve(
-        truth, np.concatenate([positives.ravel(), negatives.ravel()])
-    )
-    grid = np.geomspace(1e-4, 1, 200)
+    curve, grid = metrics.roc(positives, negatives), np.geomspace(1e-4, 1, 200)
+    true = np.interp(grid, curve.false_accepts, curve.true_accepts)
     return {
-        "auroc": float(metrics.auc(false, true)),
-        "equal_error_rate": float(np.interp(0, false + true - 1, false)),
-        "roc": {"false": grid.tolist(), "true": np.interp(grid, false, true).round(5).tolist()},
+        "auroc": curve.auroc,
+        "equal_error_rate": curve.equal_error_rate,
+        "roc": {"false": grid.tolist(), "true": true.round(5).tolist()},
     }
 
 

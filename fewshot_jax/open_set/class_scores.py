@@ -103,6 +103,14 @@ class Scorer(NamedTuple):
     def similarities(self, queries: np.ndarray) -> np.ndarray:
         return self.metric.similarities(queries, self.x, self.solved.lengths)
 
+    def log_lengths(self, queries: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        """Of the queries; and of them and the examples `rows`, less that of a typical example."""
+        xp, examples = namespace(queries), np.log(self.solved.lengths)
+        # A vector's similarity to itself, taken to be of unit length, is its length.
+        own = self.metric.similarities(queries[:, None], queries[:, None], np.ones(1, np.float32))
+        own = xp.log(own[:, 0, 0].clip(1e-6))
+        return [own, own - examples.mean(), xp.take(examples, rows) - examples.mean()]
+
     def class_scores(
         self, similarities: np.ndarray, own_rows: np.ndarray | None = None
     ) -> np.ndarray:

@@ -25,6 +25,7 @@ RATES = np.array([0.002, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.8])
 _MIN_DISTANCE = 1e-5  # Below this, a cosine in float32 is mostly rounding.
 _MAX_DEVIATIONS = 4  # Inputs are clipped, so that the network never extrapolates far.
 _MAX_LOG_ODDS = 7  # No answer is certain, even when printed to three decimals.
+_FEW_STRANGERS = 5  # This many, shown to `calibrate`, move the threshold half of the way.
 _SAMPLE_CLASSES = 256  # enough to show how alike the classes are
 
 
@@ -110,9 +111,19 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(
-        cls, queries: Any, best: Any, scores: Any, nearest: Any, means: ClassMeans, about: Summary
+        cls,
+        queries: Any,
+        best: Any,
+        scores: Any,
+        nearest: Any,
+        lengths: list[Any],
+        means: ClassMeans,
+        about: Summary,
     ) -> Self:
-        """From the `best` classes, their `scores`, and the similarity of the `nearest` example."""
+        """From the `best` classes, their `scores`, and the similarity of the `nearest` example.
+
+        `lengths` say how far the query and that example lie from the metric's centre.
+        """
         xp, queries = namespace(queries), unit_rows(queries)
         score = log_distance(scores[:, 0])
         gaps = log_distance(scores) - score[:, None]
@@ -128,7 +139,7 @@ class Evidence(NamedTuple):
             beside_plain += [log_distance(xp.vecdot(each, direction)) for each in (queries, first)]
         columns = [score, scores[:, 0], plain, *(gaps[:, rank] for rank in (1, 2, 4, RANKS - 1))]
         columns += [each - score for each in beside_score] + [each - plain for each in beside_plain]
-        columns += [cohesion - about.within[0]]
+        columns += [*lengths, cohesion - about.within[0]]
         columns += [xp.log(xp.take(means.sizes, best[:, 0])) - about.counts[0]]
         return cls(xp.stack(columns, 1).astype(np.float32), gaps)
 
@@ -185,8 +196,7 @@ def threshold(weights: Weights, summary: Summary, shown: Evidence | None, rate: 
     level = max(level, min(logit(DEFAULT_FALSE_ACCEPT_RATE) - logit(rate), 0))
     if shown:
         # Real strangers may only raise it, as a folder of anything at all says little about
-        # look-alikes. They count for half once one of them would be expected to pass.
+        # look-alikes.
         seen = np.quantile(logit(confidences(weights, summary, shown)[:, 0]), 1 - rate)
-        expected = rate * len(shown.inputs)
-        level += expected / (expected + 1) * max(seen - level, 0)
+        level += max(seen - level, 0) * len(shown.inputs) / (len(shown.inputs) + _FEW_STRANGERS)
     return float(1 + np.tanh(level / 2)) / 2

@@ -7,7 +7,6 @@ import numpy as np
 
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.evaluation import verification
-from fewshot_jax.open_set.confidence import Weights
 from fewshot_jax.open_set.crops import EXAMPLES_WITH_CROPS
 from fewshot_jax.open_set.rule import ModelTraits, Rule
 
@@ -21,6 +20,15 @@ class Trial(NamedTuple):
     classes: np.ndarray
     queries: np.ndarray
     truth: np.ndarray
+
+
+class Answers(NamedTuple):
+    """For each query of one trial."""
+
+    enrolled: np.ndarray  # whether its class is in the gallery
+    right: np.ndarray
+    confidence: np.ndarray
+    known: np.ndarray
 
 
 def draw(
@@ -72,35 +80,21 @@ def fitted(
     return Rule.fit(embeddings[rows], classes, traits, others, parts)
 
 
-def measure(
-    embeddings: np.ndarray,
-    traits: ModelTraits,
-    trials: Iterator[Trial],
-    rates: Sequence[float],
-    crops: np.ndarray | None = None,
-    weights: Weights | None = None,
-) -> list[dict[str, Any]]:
-    """For each false-accept rate, how well `known` and the confidence serve these galleries."""
-    found: list[list[Any]] = [[] for _ in rates]
-    for examples, classes, queries, truth in trials:
-        rule = fitted(embeddings, crops, examples, classes, traits)._replace(weights=weights)
-        for rate, kept in zip(rates, found, strict=True):
-            best, confidences, _, known = rule.match(embeddings[queries], rate)
-            kept.append((truth >= 0, best[:, 0] == truth, confidences[:, 0], known))
-    return [_summary(each) for each in found]
+def answered(rule: Rule, embeddings: np.ndarray, trial: Trial, rate: float) -> Answers:
+    best, confidences, _, known = rule.match(embeddings[trial.queries], rate)
+    return Answers(trial.truth >= 0, best[:, 0] == trial.truth, confidences[:, 0], known)
 
 
-def _summary(galleries: list[Any]) -> dict[str, Any]:
-    member, right, confidence, known = map(np.concatenate, zip(*galleries, strict=True))
-    weights = np.where(member, 1 / member.sum(), 1 / (~member).sum())
-    by_gallery = np.array(
-        [[passed[own].mean(), passed[~own].mean()] for own, _, _, passed in galleries]
-    )
+def summary(galleries: Sequence[Answers]) -> dict[str, Any]:
+    """Each gallery weighs the same, and so do its enrolled and its unenrolled queries."""
+    enrolled, right, confidence, _ = map(np.concatenate, zip(*galleries, strict=True))
+    weights = np.concatenate([1 / np.bincount(own)[own.astype(int)] for own, *_ in galleries])
+    shares = np.array([[known[own].mean(), known[~own].mean()] for own, _, _, known in galleries])
     return {
-        "accuracy": float(right[member].mean()),
+        "accuracy": float(np.average(right[enrolled], weights=weights[enrolled])),
         "calibration_error": verification.calibration_error(confidence, right, weights),
-        "true_accept_rate": float(known[member].mean()),
-        "false_accept_rate": float(known[~member].mean()),
-        "standard_errors": (by_gallery.std(0, ddof=1) / np.sqrt(len(galleries))).tolist(),
-        **verification.roc(confidence[member], confidence[~member]),
+        "true_accept_rate": float(shares[:, 0].mean()),
+        "false_accept_rate": float(shares[:, 1].mean()),
+        "standard_errors": (shares.std(0, ddof=1) / np.sqrt(len(galleries))).tolist(),
+        **verification.roc(confidence[enrolled], confidence[~enrolled]),
     }

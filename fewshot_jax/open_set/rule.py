@@ -120,7 +120,8 @@ class Rule(NamedTuple):
         best, scores = class_scores.best_classes(every, max(count, confidence.RANKS))
         nearest = self.scorer.nearest(similarities, best[:, :count])
         closest = namespace(queries).take_along_axis(similarities, nearest[:, :1], 1)[:, 0]
-        evidence = Evidence.of(queries, best, scores, closest, self.means, self.summary)
+        lengths = self.scorer.log_lengths(queries, nearest[:, 0])
+        evidence = Evidence.of(queries, best, scores, closest, lengths, self.means, self.summary)
         return every, best, nearest, evidence
 
     def evidence(self, queries: np.ndarray) -> Evidence:

@@ -97,9 +97,11 @@ def _unknowns(model: Model, part: _Embedded, spec: Evaluation, ways: int) -> dic
         )
         pools = list(part.raw.alphabet_classes.values()) if within else [np.arange(available)]
         galleries = measuring.draw(part.raw, pools, enrolled, 1, _GALLERIES, spec.seed)
-        [found] = measuring.measure(
-            part.embeddings, ModelTraits.of(model), galleries, [DEFAULT_FALSE_ACCEPT_RATE]
-        )
+        x, traits, answers = part.embeddings, ModelTraits.of(model), []
+        for trial in galleries:
+            rule = measuring.fitted(x, None, trial.examples, trial.classes, traits)
+            answers.append(measuring.answered(rule, x, trial, DEFAULT_FALSE_ACCEPT_RATE))
+        found = measuring.summary(answers)
         results["open_set"][protocol] = {"enrolled": enrolled, **found}
     return results
 

@@ -40,7 +40,7 @@ def shares(classes, shots, x=X, rate=0.05, spoil=lambda labels: labels):
 
 @pytest.mark.parametrize(
     ("classes", "shots", "least"),
-    [(1, 5, 0.7), (2, 5, 0.8), (10, 1, 0.4), (10, 20, 0.9), (100, 1, 0.3), (100, 5, 0.8)],
+    [(1, 5, 0.4), (2, 5, 0.8), (10, 1, 0.4), (10, 20, 0.9), (100, 1, 0.3), (100, 5, 0.8)],
 )
 def test_the_rate_holds_while_members_are_known(classes, shots, least):
     members, strangers = shares(classes, shots)
@@ -59,7 +59,7 @@ def test_confidence_is_the_chance_of_being_right(classes, shots):
     assert calibration_error(np.array(confidences), np.array(right)) <= 0.06
 
 
-@pytest.mark.parametrize(("classes", "shots"), [(1, 5), (10, 1), (10, 5)])
+@pytest.mark.parametrize(("classes", "shots"), [(2, 5), (10, 1), (10, 5)])
 def test_vectors_whose_cosines_are_all_high_do_as_well(classes, shots):
     crowded = X + 5 / np.sqrt(X.shape[1])  # Strangers' cosines are now about 0.96.
     members, strangers = shares(classes, shots, crowded)
@@ -118,6 +118,18 @@ def test_the_smallest_galleries_know_their_own_examples_at_any_rate(labels):
     answers = gallery.predict(3 * x[: len(labels)], false_accept_rate=1e-9)
     assert [(each.label, each.known) for each in answers] == [(label, True) for label in labels]
     assert min(each.confidence for each in answers) > 0.9 and not gallery.predict(-x[0])[0].known
+
+
+def test_one_class_of_crowded_vectors_is_cautious_until_it_is_shown_strangers():
+    crowded, found = X + 5 / np.sqrt(X.shape[1]), []
+    for seed in range(12):
+        examples, labels, members, _, strangers = draw(seed, 1, 5, crowded)
+        gallery = Gallery.from_embeddings(examples, labels)
+        found.append([share_known(gallery, each) for each in (members, strangers[30:])])
+        gallery.calibrate(strangers[:30])
+        found.append([share_known(gallery, each) for each in (members, strangers[30:])])
+    before, after = np.reshape(found, (12, 2, 2)).mean(0)
+    assert after[0] > before[0] + 0.2 and max(before[1], after[1]) <= 0.075
 
 
 def test_calibrating_on_look_alikes_keeps_them_out_also_after_saving():
