@@ -1,6 +1,5 @@
 """The few-shot heads beside easyfsl's, on episodes of photographs with uneven queries."""
 
-import itertools
 import os
 import tempfile
 from functools import partial
@@ -31,16 +30,24 @@ def measure() -> Record:
     found: Record = {}
     heads = {name: getattr(episodic, name) for name in OURS}
     heads |= {f"graph {n}": partial(episodic.graph, **each) for n, each in enumerate(GRAPHS)}
+    sets = [samples.embedded(name) for name in samples.NAMES]
+    tokens = [unit_rows(data["x"][:, :CLASS_TOKEN]) for data in sets]
     with tempfile.TemporaryDirectory() as scratch:
         paths = []
-        for shots, name in itertools.product(SHOTS, samples.NAMES):
-            data = samples.embedded(name)
-            x = unit_rows(data["x"][:, :CLASS_TOKEN])
+        for shots in SHOTS:
+            # All the sets' episodes go through a head together, so that it compiles once.
+            joined, start = [], 0
+            for x, data in zip(tokens, sets, strict=True):
+                drawn = evaluate(x, data["labels"], shots=shots, **PROTOCOL).episodes
+                paths.append(Path(scratch, f"{len(paths)}.npz"))
+                save_episodes(paths[-1], x, drawn)
+                joined.append((start + drawn.support, start + drawn.queries, drawn.truth))
+                start += len(x)
+            support, queries, truth = map(np.concatenate, zip(*joined, strict=True))
             for title, head in heads.items():
-                result = evaluate(x, data["labels"], head=head, shots=shots, **PROTOCOL)
-                found.setdefault(title, []).append(result.accuracy)
-            paths.append(Path(scratch, f"{name}-{shots}.npz"))
-            save_episodes(paths[-1], x, result.episodes)
+                logits = episodic.over_episodes(head, np.concatenate(tokens), support, queries)
+                right = (logits.argmax(2) == truth).reshape(len(sets), -1)
+                found.setdefault(title, []).extend(right.mean(1).tolist())
         theirs: Any = work(PEERS, "peer_measures", work="accuracies", paths=paths, methods=THEIRS)
     return found | theirs.value
 
