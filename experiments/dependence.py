@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -47,6 +48,7 @@ def scribbles(folder: str) -> Path:
 
 
 @functools.cache
+@jax.default_matmul_precision("highest")  # So that a GPU's results hold on a CPU too.
 def _toy_run(recipe: Recipe) -> list[float]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         data, folder = scribbles(scratch), Path(scratch, "run")
