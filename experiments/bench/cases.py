@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.bench import inputs
+from experiments.bench import estimators, inputs
 from experiments.bench.contenders import (
     SHORT_ONESHOT_STEPS,
     Contender,
@@ -125,17 +125,8 @@ def _pairs(peers: Path, scratch: Path) -> Iterator[Case]:
 
     zoo = {"cca-zoo": halves(peers, "peer_torch")}
     yield Case("pairs", "halves of digits, by `train`", halves(sys.executable, "ours"), zoo, 2)
-    kinds = {
-        "regressor": ("`MCRRegressor`", "`MLPRegressor`"),
-        "pair": ("`MaximalCorrelation`", "`CCA`"),
-    }
-    for name, (title, peer) in kinds.items():
-        for rows in (1000, 50_000):
-            request = {"work": "estimator", "name": name, "rows": rows, "notebook": True}
-            ours, theirs = (
-                _worker(sys.executable, "ours", **request, peer=p) for p in (False, True)
-            )
-            yield Case("pairs", f"{title}, {rows:,} rows", ours, {peer: theirs})
+    for contest in estimators.contests(scratch):
+        yield Case("pairs", *contest, rounds=_ROUNDS)
 
 
 def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:

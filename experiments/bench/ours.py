@@ -95,28 +95,6 @@ def halves(data: str, seed: int) -> dict[str, Any]:
     return {"seconds": seconds, "value": total}
 
 
-def estimator(name: str, rows: int, peer: bool) -> dict[str, Any]:
-    """One fit in a fresh process, by ours or by scikit-learn's, and its score on new rows."""
-    from sklearn import cross_decomposition, datasets, neural_network
-
-    from fewshot_jax import MaximalCorrelation, MCRRegressor
-
-    if name == "regressor":
-        x, y = datasets.make_friedman1(rows + 4000, noise=1, random_state=0)
-        theirs = neural_network.MLPRegressor(hidden_layer_sizes=(64, 64), max_iter=500)
-        model = theirs if peer else MCRRegressor(hidden_layer_sizes=(64, 64))
-    else:
-        rng = np.random.default_rng(0)
-        shared = rng.normal(size=(rows + 4000, 10))
-        x, y = shared @ rng.normal(0, 0.15, (2, 10, 100)) + rng.normal(size=(2, len(shared), 100))
-        model = cross_decomposition.CCA(10) if peer else MaximalCorrelation(10)
-    _, seconds = worker.once(lambda: model.fit(x[:rows], y[:rows]))
-    if name == "regressor":
-        return {"seconds": seconds, "value": model.score(x[rows:], y[rows:])}
-    table = np.corrcoef(np.hstack(model.transform(x[rows:], y[rows:])).T)
-    return {"seconds": seconds, "value": np.trace(table[:10, 10:])}
-
-
 def stream(count: int, streamed: bool) -> dict[str, Any]:
     from experiments.bench import noise_builder  # noqa: F401  (importing registers it)
     from fewshot_jax.data.sources import open_source
@@ -193,5 +171,5 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    works = step, own, halves, estimator, stream, embed, episodes, gallery, official, loss
+    works = step, own, halves, stream, embed, episodes, gallery, official, loss
     worker.serve({work.__name__: work for work in works})
