@@ -89,7 +89,7 @@ def synthetic() -> list[Episode]:
 
 def photograph_pool(*names: str) -> Pool:
     """Each set is a group of classes. The metric's prior has not seen the first."""
-    sets = [samples.embedded(name) for name in names]
+    sets = [samples.embedded(name, crops=True) for name in names]
     x, crops, asked = (
         np.concatenate([each[key] for each in sets]) for key in ("x", "crops", "asked")
     )

@@ -62,7 +62,11 @@ def _beside_the_baseline() -> Record:
     """For each set and size of gallery, each gallery's two accuracies."""
     found: Record = {}
     for name in samples.NAMES:
-        embedded, tokens, left_out = samples.embedded(name), class_tokens(name), prior.fitted(name)
+        embedded, tokens, left_out = (
+            samples.embedded(name, crops=True),
+            class_tokens(name),
+            prior.fitted(name),
+        )
         for (title, ways), shots in itertools.product(WAYS.items(), SHOTS):
             found.setdefault(f"{title}, {shots}", {})[name] = [
                 [prior.accuracy(embedded, trial, left_out), logistic_regression(tokens, trial)]

@@ -64,7 +64,7 @@ def accuracy(found: samples.Arrays, trial: Trial, prior: Prior | None) -> float:
 @cache
 def _best_weights(name: str) -> np.ndarray:
     """The logarithms of a set's best weights, by the cross-entropy method on that set alone."""
-    found, widths = samples.embedded(name), samples.encoder().network.feature_widths
+    found, widths = samples.embedded(name, crops=True), samples.encoder().network.feature_widths
     galleries = [list(trials(found, _TUNING_CLASSES, *each)) for each in _TUNING_GALLERIES.items()]
 
     def log_error(logs: np.ndarray) -> float:
@@ -87,7 +87,7 @@ def _best_weights(name: str) -> np.ndarray:
 @cache
 def _statistics(name: str) -> tuple[float, np.ndarray, np.ndarray]:
     """A set's likeness, its mean, and its covariance within classes."""
-    found = samples.embedded(name)
+    found = samples.embedded(name, crops=True)
     x, labels = found["x"], np.unique(found["labels"], return_inverse=True)[1]
     means = np.stack([x[labels == each].mean(0) for each in range(labels.max() + 1)])
     within = x - means[labels]
@@ -110,7 +110,7 @@ def fitted(without: str | None = None) -> Prior:
 
 def left_out(name: str) -> Pool:
     """All of a set, with the prior that was fitted without it."""
-    found = samples.embedded(name)
+    found = samples.embedded(name, crops=True)
     data = Dataset.named(found["x"], found["labels"])
     traits = ModelTraits(pretrained=True, prior=fitted(without=name))
     asked = found["asked"] if found["asked"].any() else None

@@ -81,9 +81,12 @@ def kept(name: str, compute: Callable[[], Arrays]) -> Arrays:
 
 
 @cache
-def embedded(name: str) -> Arrays:
-    """Every image as a gallery embeds it, in `x` and `crops`, with `labels` and `asked`."""
+def embedded(name: str, crops: bool = False) -> Arrays:
+    """Every image as a gallery embeds it, in `x`, with `labels`, `asked` and, if wanted, `crops`."""
     files, labels, asked = listing(name)
-    return kept(
-        name, lambda: _with_crops(encoder(), files, asked) | {"labels": labels, "asked": asked}
+    found = (
+        kept(f"{name}-crops", lambda: _with_crops(encoder(), files, asked))
+        if crops
+        else kept(name, lambda: {"x": encoder().embed(files)})
     )
+    return found | {"labels": labels, "asked": asked}
