@@ -13,6 +13,7 @@ from experiments.bench.contenders import (
     Contender,
     Sample,
     fewshot,
+    in_two_processes,
     process,
     short_oneshot,
     sprint,
@@ -150,6 +151,14 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
         yield against_torch("steps", f"`{name}` (in a notebook)", **step, notebook=True)
         if newest:
             yield against_torch("steps", f"`{name}` (newest JAX)", newest, **step)
+
+    alone = {"one process": _worker(sys.executable, "ours", work="loop", name="paper")}
+    yield Case(
+        "steps",
+        "`paper`, two processes",
+        lambda _: in_two_processes(work="loop", name="paper"),
+        alone,
+    )
 
     for name, title in (("MCR best", "`best`, train-mcr"), ("best", "`best`, train-siamese")):
         yield Case("steps", title, _worker(sys.executable, "ours", work="step", name=name), {})

@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +46,20 @@ def work(python: Any, module: str, **request: Any) -> Sample:
         [python, "-m", f"experiments.bench.{module}", json.dumps(request, default=str)],
     )
     return sample._replace(**json.loads(last))
+
+
+def in_two_processes(**request: Any) -> Sample:
+    """Our worker as both hosts of a cluster on loopback. The first one times the work."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = {"coordinator": f"127.0.0.1:{free.getsockname()[1]}", "processes": 2}
+
+    def host(number: int) -> Sample:
+        return work(sys.executable, "ours", **request, cluster=cluster | {"process_id": number})
+
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(host, range(2))
+    return first
 
 
 def fewshot(*arguments: Any, **environment: str) -> Sample:

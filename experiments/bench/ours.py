@@ -40,15 +40,34 @@ def _time_steps(task: Task, dispatches: int) -> dict[str, Any]:
     return worker.timed(work, dispatches * length)
 
 
+def _task(name: str, **changes: Any) -> Task:
+    recipe = worker.recipe(name, **changes)
+    if isinstance(recipe, MCRRecipe):
+        return tasks.classifier_task(recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10))
+    return tasks.siamese_task(recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES))
+
+
 def step(name: str, fences: bool = True, **changes: Any) -> dict[str, Any]:
     if not fences:
         vars(fusion)["backend"] = SimpleNamespace(is_cpu=lambda: False)
-    recipe = worker.recipe(name, **changes)
-    if isinstance(recipe, MCRRecipe):
-        task = tasks.classifier_task(recipe, "hscore", _data(recipe.preprocessing.size, 6400, 10))
-    else:
-        task = tasks.siamese_task(recipe, _data(recipe.preprocessing.size, 1280, worker.CLASSES))
-    return _time_steps(task, 1 if name == "koch" else 2)
+    return _time_steps(_task(name, **changes), 1 if name == "koch" else 2)
+
+
+def _between_validations(every: int, *arguments: Any, **options: Any) -> dict[str, Any]:
+    """Seconds a step in a whole call of `train`, whose validation calls mark the time."""
+    marks = []
+
+    def mark(_: Any) -> float:
+        marks.append(time.perf_counter())
+        return 0
+
+    train(*arguments, **options, validate=mark, validate_every=every, progress=False)
+    return {"seconds": (np.diff(marks) / every).tolist()}
+
+
+def loop(name: str) -> dict[str, Any]:
+    """With all that the hosts of a cluster exchange, and the same steps on each."""
+    return _between_validations(30, **_task(name, steps=150)._asdict())
 
 
 class StockCNN(nn.Module):
@@ -61,23 +80,18 @@ class StockCNN(nn.Module):
 
 
 def own(name: str) -> dict[str, Any]:
-    """`train` on stock Flax layers. Its validation calls mark the time."""
+    """`train` on stock Flax layers."""
     shape, size = worker.OWN_NETWORKS[name]
-    width, marks = 1024 if name == "wide MLP" else 256, []
+    width = 1024 if name == "wide MLP" else 256
     layers: Any = [nn.Dense(width), nn.relu, nn.Dense(width), nn.relu, nn.Dense(10)]
     module, every = (StockCNN(), 10) if name == "CNN" else (nn.Sequential(layers), 25_600 // size)
 
     def loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def mark(_: Any) -> float:
-        marks.append(time.perf_counter())
-        return 0
-
-    options: Any = {"validate": mark, "validate_every": every, "progress": False}
     steps = every * (6 if name == "CNN" else 12 if name == "wide MLP" else 50)
-    train(module, loss, *worker.labelled_rows(shape), steps=steps, batch_size=size, **options)
-    return {"seconds": (np.diff(marks) / every).tolist()}
+    rows = worker.labelled_rows(shape)
+    return _between_validations(every, module, loss, *rows, steps=steps, batch_size=size)
 
 
 def halves(data: str, seed: int) -> dict[str, Any]:
@@ -171,5 +185,5 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    works = step, own, halves, stream, embed, episodes, gallery, official, loss
+    works = step, loop, own, halves, stream, embed, episodes, gallery, official, loss
     worker.serve({work.__name__: work for work in works})

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fewshot_jax import recipes
-from fewshot_jax.cli.process import keep_freed_memory, split_for, split_the_cpu
+from fewshot_jax.cli.process import Cluster, join, keep_freed_memory, split_for, split_the_cpu
 
 # For users' own networks: a row's shape, and the batch size.
 OWN_NETWORKS = {"CNN": ((32, 32, 3), 128), "MLP": ((784,), 128), "wide MLP": ((1024,), 512)}
@@ -85,7 +85,9 @@ def serve(works: Mapping[str, Callable[..., dict[str, Any]]]) -> None:
     request = json.loads(sys.argv[1])
     if not request.pop("notebook", False):
         keep_freed_memory()
-        if request["work"] == "step":
+        if "cluster" in request:
+            join(Cluster(**request.pop("cluster")))
+        elif request["work"] in ("step", "loop"):
             split_for(recipe(**{k: v for k, v in request.items() if k not in ("work", "fences")}))
         else:
             split_the_cpu(128 if request["work"] in ("stream", "own", "halves") else None)

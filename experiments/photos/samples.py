@@ -82,7 +82,7 @@ def kept(name: str, compute: Callable[[], Arrays]) -> Arrays:
 
 @cache
 def embedded(name: str, crops: bool = False) -> Arrays:
-    """Every image as a gallery embeds it, in `x`, with `labels`, `asked` and, if wanted, `crops`."""
+    """Every image as a gallery embeds it, in `x`, with `labels`, `asked` and perhaps `crops`."""
     files, labels, asked = listing(name)
     found = (
         kept(f"{name}-crops", lambda: _with_crops(encoder(), files, asked))

@@ -137,7 +137,7 @@ def join(cluster: Cluster) -> None:
     """Connect to the other hosts, if asked to."""
     if cluster == Cluster():
         return
-    split_the_cpu(room_for=2)  # Hosts must agree on their devices, whatever their cores.
+    split_the_cpu(room_for=1)  # Hosts must agree on their devices, whatever their cores.
     import jax
 
     address = cluster.coordinator

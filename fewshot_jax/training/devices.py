@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fewshot_jax._runtime import backend
+from fewshot_jax._runtime.fusion import fence
 
 AXIS = "devices"
 Tree = TypeVar("Tree")
@@ -35,6 +37,34 @@ def device_rows(x: Array) -> Array:
     """Inside a mapped function: this device's part of a padded global batch."""
     share = len(x) // jax.device_count()
     return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * share, share)
+
+
+@jax.custom_vjp
+def all_rows(x: Array) -> Array:
+    """Inside a mapped function: every device's rows, for a loss that each computes alike."""
+    return jax.lax.all_gather(x, AXIS, tiled=True)
+
+
+# Equal losses have equal gradients, so their sum over the devices needs no exchange.
+all_rows.defvjp(lambda x: (all_rows(x), None), lambda _, g: (jax.device_count() * device_rows(g),))
+
+
+def _mean(tree: Tree) -> Tree:
+    if jax.process_count() == 1:
+        return jax.lax.pmean(tree, AXIS)
+    # Between hosts, even the smallest exchange is slow, so all the arrays go as one.
+    flat, restore = ravel_pytree(jax.tree.map(lambda x: fence(x.ravel()), tree))
+    means = restore(jax.lax.pmean(flat, AXIS))
+    return jax.tree.map(lambda mean, x: fence(mean).reshape(x.shape), means, tree)
+
+
+@jax.custom_vjp
+def with_mean_gradient(params: Tree) -> Tree:
+    """Inside a mapped function: the identity, whose gradient is the mean of all devices'."""
+    return params
+
+
+with_mean_gradient.defvjp(lambda params: (params, None), lambda _, g: (_mean(g),))
 
 
 @functools.cache

@@ -212,17 +212,6 @@ def init_state(method: Method, inputs: Any, labels: Any, seed: Array | int) -> S
     return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), state)
 
 
-@jax.custom_vjp
-def _with_mean_gradient(params: Any) -> Any:
-    """Gathering the features sums every device's copy of the gradient; this takes their mean."""
-    return params
-
-
-_with_mean_gradient.defvjp(
-    lambda params: (params, None), lambda _, g: (jax.lax.pmean(g, devices.AXIS),)
-)
-
-
 def objective(
     method: Method, weights: Weights, batch: Batch, inputs: Any, labels: Any
 ) -> Callable[[Any], tuple[Array, tuple[Weights, Metrics]]]:
@@ -250,9 +239,9 @@ def objective(
     def value(params: Any) -> tuple[Array, tuple[Weights, Metrics]]:
         # Features are small. With all of them on every device, any loss is the global batch's.
         if method.by_device:
-            now = weights.with_trained(_with_mean_gradient(params))
+            now = weights.with_trained(devices.with_mean_gradient(params))
             features, variables = apply_module(method, now.variables, inputs, own, key)
-            features = unpadded(jax.lax.all_gather(features, devices.AXIS, tiled=True))
+            features = unpadded(jax.tree.map(devices.all_rows, features))
         else:
             now = weights.with_trained(params)
             with convolution.batch_split_over(devices.mesh()):
