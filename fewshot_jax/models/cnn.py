@@ -64,9 +64,9 @@ class Encoder(nn.Module):
     def __call__(self, images: Array, training_rows: TrainingRows | None = None) -> Array:
         spec, rows = self.architecture, training_rows
         inner_init, output_init, bias_init = _INITIALIZERS[spec.initializer]
-        dtype = jnp.dtype(self.precision)
-
         layout = fastest_layout(images.shape[0])
+        # At these sizes a CPU is faster in float32 than in converting to anything narrower.
+        dtype = jnp.dtype(self.precision if layout == "NHWC" else "float32")
         batch_axis = layout.index("N")
 
         def activate(x: Array, name: str, axis: int = 0) -> Array:

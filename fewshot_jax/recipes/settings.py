@@ -74,7 +74,7 @@ class Recipe(Settings):
     seed: int = bounded(0, 0, 2**31 - 1)
     """Seed of the weights, batches and augmentation."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Type of the products; weights and losses stay float32."""
+    """Type of the products on an accelerator; weights and losses stay float32."""
     validate_every: int = bounded(0, 0)
     """Steps between validations; 0 for the end only."""
     keep_best: bool = False

@@ -75,6 +75,7 @@ def convolve(
 ) -> Array:
     """Convolve, then max-pool 2x2 if `pool`, by the fastest method for this shape and platform.
 
+    A CPU multiplies in float32 whatever the `dtype`: there, converting costs more than it saves.
     `ready` is `winograd_kernel(kernel)`, where the kernel no longer changes.
     """
     if isinstance(padding, str):
@@ -92,13 +93,11 @@ def convolve(
         return outputs
 
     def layer(images: Array) -> Array:
-        if layout == "HWNC":
-            return _by_products(images, kernel, strides, padding, pool, dtype, ready)
-        images = materialize(images).transpose(1, 2, 0, 3)
-        outputs = _by_products(images, kernel, strides, padding, pool, dtype, ready)
-        return materialize(outputs.transpose(2, 0, 1, 3))
+        x = images if layout == "HWNC" else materialize(images).transpose(1, 2, 0, 3)
+        y = _by_products(x, kernel.astype(jnp.float32), strides, padding, pool, ready)
+        return y if layout == "HWNC" else materialize(y.transpose(2, 0, 1, 3))
 
-    return _on_each_device(layer, images, layout.index("N"))
+    return _on_each_device(layer, images.astype(jnp.float32), layout.index("N"))
 
 
 def with_fast_layers(function: Callable[[], Any]) -> Any:
@@ -153,31 +152,23 @@ def _replacement(equation: Any) -> Callable[..., Array] | None:
 
     def by_products(images: Array, kernel: Array) -> Array:
         strides, padding = options["window_strides"], options["padding"]
-        outputs = convolve(images, kernel, strides, padding, "NHWC", dtype=images.dtype)
-        return outputs.astype(result.dtype)
+        return convolve(images, kernel, strides, padding, "NHWC").astype(result.dtype)
 
     return by_products if plain else None
 
 
 def _by_products(
-    images: Array,
-    kernel: Array,
-    strides: Pair,
-    padding: Padding,
-    pool: bool,
-    dtype: DTypeLike,
-    ready: Array | None,
+    images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool, ready: Array | None
 ) -> Array:
     if images.shape[-1] <= _MAX_UNFOLDED_CHANNELS:
-        return unfolded(images, kernel, strides, padding, pool, dtype)
+        return unfolded(images, kernel, strides, padding, pool)
     if strides == (1, 1) and ready is not None and np.prod(images.shape[:3]) <= _MAX_READY_PIXELS:
         axes = (Axis(images.shape[i], 3, *padding[i], _READY_TILE) for i in range(2))
-        outputs = transformed(images.astype(jnp.float32), ready, transforms.winograd, *axes)
+        outputs = transformed(images, ready, transforms.winograd, *axes)
     elif strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
-        # Always float32: Winograd amplifies rounding, and memory, not arithmetic, is the limit.
-        outputs = transformed(images.astype(jnp.float32), kernel.astype(jnp.float32), *plan)
+        outputs = transformed(images, kernel, *plan)
     else:
-        outputs = shifted(images, kernel, strides, padding, dtype)
+        outputs = shifted(images, kernel, strides, padding)
     return max_pool(outputs) if pool else outputs
 
 

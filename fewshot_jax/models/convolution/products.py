@@ -52,11 +52,9 @@ def _backward(dtype: DTypeLike, operands: tuple[Array, Array], g: Array) -> tupl
 product.defvjp(lambda a, b, dtype: (_matmul(a, b, dtype), (a, b)), _backward)
 
 
-def shifted(
-    images: Array, kernel: Array, strides: Pair, padding: Padding, dtype: DTypeLike
-) -> Array:
+def shifted(images: Array, kernel: Array, strides: Pair, padding: Padding) -> Array:
     """One product with a shifted copy of the images for each tap: for strides and tiny inputs."""
-    images = materialize(jnp.pad(images.astype(dtype), (*padding, (0, 0), (0, 0))))
+    images = materialize(jnp.pad(images, (*padding, (0, 0), (0, 0))))
     height, width = (images.shape[i] - kernel.shape[i] + 1 for i in range(2))
     copies = [
         jax.lax.slice(
@@ -66,15 +64,13 @@ def shifted(
     ]
     patches = materialize(jnp.concatenate(copies, -1))
     depth = patches.shape[-1]
-    outputs = product(patches.reshape(-1, depth), kernel.reshape(depth, -1), dtype)
+    outputs = product(patches.reshape(-1, depth), kernel.reshape(depth, -1), images.dtype)
     return materialize(outputs.reshape(*patches.shape[:3], -1))
 
 
-def unfolded(
-    images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool, dtype: DTypeLike
-) -> Array:
+def unfolded(images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool) -> Array:
     """One product with the image's patches: best for the few channels of a first layer."""
-    images = jnp.pad(images.astype(dtype), (*padding, (0, 0), (0, 0)))
+    images = jnp.pad(images, (*padding, (0, 0), (0, 0)))
     height, width, batch, channels = images.shape
     kernels = [kernel]
     if pool:
@@ -93,6 +89,6 @@ def unfolded(
         (pixels + planes).ravel()
     ]
     patches = materialize(patches.reshape(-1, ys.shape[1] * xs.shape[1] * batch)).T
-    each = [product(patches, k.reshape(-1, kernel.shape[-1]), dtype) for k in kernels]
+    each = [product(patches, k.reshape(-1, kernel.shape[-1]), images.dtype) for k in kernels]
     outputs = max_of_four(each) if pool else each[0]
     return materialize(outputs.reshape(ys.shape[1], xs.shape[1], batch, -1))
