@@ -10,7 +10,7 @@ from jax import Array
 
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.models.convolution import fastest_layout, winograd_kernel
+from fewshot_jax.models.convolution import fastest_layout, winograd_kernels
 from fewshot_jax.models.layers import (
     BatchNorm,
     FastConv,
@@ -54,7 +54,7 @@ class Encoder(nn.Module):
         if fastest_layout(1) == "NHWC":
             return variables
         ready = {
-            name: {"kernel": winograd_kernel(np.asarray(layer["kernel"]))}
+            name: {"kernel": winograd_kernels(np.asarray(layer["kernel"]))}
             for name, layer in variables["params"].items()
             if "kernel" in layer
         }

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.data import noise
-from fewshot_jax.models.convolution import Layout, convolve
+from fewshot_jax.models.convolution import Layout, Ready, convolve
 from fewshot_jax.models.convolution.products import product
 from fewshot_jax.models.modes import TrainingRows
 
@@ -42,7 +42,7 @@ class FastConv(nn.Module):
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
         down, right = (self.strides,) * 2 if isinstance(self.strides, int) else self.strides
         x = images if images.ndim == 4 else images.reshape(-1, *images.shape[-3:])
-        ready: Array | None = self.get_variable("ready", "kernel")
+        ready: Ready | None = self.get_variable("ready", "kernel")
         y = convolve(
             x, kernel, (down, right), self.padding, self.layout, self.pool, self.dtype, ready
         )

@@ -87,15 +87,15 @@ def test_each_transform_with_any_tiling(method, size, taps, tile, pad):
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
-@pytest.mark.parametrize("shape", [(1, 8, 8, 24), (3, 7, 13, 5)])
-def test_a_kernel_winograd_kernel_gives_the_same_outputs(shape, padding):
+@pytest.mark.parametrize("shape", [(1, 8, 8, 24), (3, 7, 13, 5), (40, 8, 16, 5)])
+def test_a_kernel_transformed_beforehand_gives_the_same_outputs(shape, padding):
     x, plain = normal(*shape), nn.Conv(6, (3, 3), padding=padding, use_bias=False)
     variables = plain.init(KEY, x)
-    ready = {"kernel": convolution.winograd_kernel(np.asarray(variables["params"]["kernel"]))}
+    ready = {"kernel": convolution.winograd_kernels(np.asarray(variables["params"]["kernel"]))}
     unused = jax.tree.map(np.zeros_like, variables)
     found = FastConv(6, (3, 3), padding=padding, use_bias=False).apply(unused | {"ready": ready}, x)
     assert_close(found, plain.apply(variables, x))
-    assert convolution.winograd_kernel(normal(3, 3)) is None  # a dense layer's
+    assert convolution.winograd_kernels(normal(3, 3)) is None  # a dense layer's
 
 
 @pytest.mark.parametrize("channels", [1, 8])

@@ -26,13 +26,14 @@ from fewshot_jax.models.convolution.products import Padding, Pair, shifted, unfo
 from fewshot_jax.models.convolution.transforms import Axis, Method, transformed
 
 Layout = Literal["NHWC", "HWNC"]
+Ready = dict[int, Any]  # by the side of a tile: a kernel as (points, channels, features)
 _MAX_UNFOLDED_CHANNELS = 4
 # Below this many outputs a channel, transforming the kernel costs more than it saves.
 _MIN_TRANSFORMED_OUTPUTS = 512
 # Multiply-adds that a CPU does in the time it takes to write one number and read it again.
 _MEMORY_COST = 40
-# On a few images, reading the kernel is most of the work, and small tiles keep it small.
-_MAX_READY_PIXELS, _READY_TILE = 2048, 4
+# Large tiles need fewer products. On a few images, reading the larger kernel costs more than that.
+_READY_TILES = 4, 8
 _BATCH_FIRST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 _MESH: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
@@ -71,12 +72,12 @@ def convolve(
     layout: Layout,
     pool: bool = False,
     dtype: DTypeLike = jnp.float32,
-    ready: Array | None = None,
+    ready: Ready | None = None,
 ) -> Array:
     """Convolve, then max-pool 2x2 if `pool`, by the fastest method for this shape and platform.
 
     A CPU multiplies in float32 whatever the `dtype`: there, converting costs more than it saves.
-    `ready` is `winograd_kernel(kernel)`, where the kernel no longer changes.
+    `ready` is `winograd_kernels(kernel)`, where the kernel no longer changes.
     """
     if isinstance(padding, str):
         sides = images.shape[layout.index("H") :][:2]
@@ -158,13 +159,21 @@ def _replacement(equation: Any) -> Callable[..., Array] | None:
 
 
 def _by_products(
-    images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool, ready: Array | None
+    images: Array, kernel: Array, strides: Pair, padding: Padding, pool: bool, ready: Ready | None
 ) -> Array:
     if images.shape[-1] <= _MAX_UNFOLDED_CHANNELS:
         return unfolded(images, kernel, strides, padding, pool)
-    if strides == (1, 1) and ready is not None and np.prod(images.shape[:3]) <= _MAX_READY_PIXELS:
-        axes = (Axis(images.shape[i], 3, *padding[i], _READY_TILE) for i in range(2))
-        outputs = transformed(images, ready, transforms.winograd, *axes)
+    if strides == (1, 1) and ready:
+
+        def axes(tile: int) -> list[Axis]:
+            return [Axis(images.shape[i], 3, *padding[i], tile) for i in range(2)]
+
+        def cost(tile: int) -> int:
+            height, width = axes(tile)
+            return len(ready[tile]) * (height.tiles * width.tiles * images.shape[2] + _MEMORY_COST)
+
+        tile = min(ready, key=cost)
+        outputs = transformed(images, ready[tile], transforms.winograd, *axes(tile))
     elif strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
         outputs = transformed(images, kernel, *plan)
     else:
@@ -172,13 +181,17 @@ def _by_products(
     return max_pool(outputs) if pool else outputs
 
 
-def winograd_kernel(kernel: np.ndarray) -> np.ndarray | None:
-    """A 3x3 kernel in Winograd's domain, as (points, channels, features); None for others."""
+def winograd_kernels(kernel: np.ndarray) -> Ready | None:
+    """A 3x3 kernel in Winograd's domain; None for others."""
     if kernel.shape[:-2] != (3, 3) or kernel.shape[2] <= _MAX_UNFOLDED_CHANNELS:
         return None
-    axis = Axis(_READY_TILE, 3, 1, 1, _READY_TILE)
-    matrix = transforms.winograd(axis, axis).kernel.reshape(-1, 9).astype(np.float32)
-    return (matrix @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
+
+    def for_tiles_of(side: int) -> np.ndarray:
+        axis = Axis(side, 3, 1, 1, side)
+        matrix = transforms.winograd(axis, axis).kernel.reshape(-1, 9).astype(np.float32)
+        return (matrix @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
+
+    return {side: for_tiles_of(side) for side in _READY_TILES}
 
 
 @functools.cache
