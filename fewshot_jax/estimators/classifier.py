@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn import base
 from sklearn.utils import compute_class_weight
@@ -16,15 +15,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
-from fewshot_jax.estimators.network import BATCH_SIZE, Network, Scaler, Trainer, require_count
+from fewshot_jax.estimators import logistic
+from fewshot_jax.estimators.network import Network, Scaler, Trainer, require_count
 from fewshot_jax.evaluation.calibration import best_sharpness
 from fewshot_jax.mcr import ridge, rows
-from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectra
+from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectrum
 from fewshot_jax.mcr.groups import checked_groups, find_groups
 
-_WEIGHT_DECAY, _ITERATIONS = 0.1, 100
-_TYPICAL_ROWS = 300  # With this many, the ridge is in proportion to the columns' redundancy.
-_CURVATURE = 0.02  # of the cross-entropy near its minimum, as a share of that at zero
+_WEIGHT_DECAY = 0.1
 
 
 def _calibrated(data: rows.Labelled, model: mcr.LabelModel) -> LinearMap:
@@ -43,71 +41,16 @@ def _calibrated(data: rows.Labelled, model: mcr.LabelModel) -> LinearMap:
     return LinearMap(model.mean, factor * slopes, factor * model.prior)
 
 
-def _penalty(data: rows.Labelled, spectrum: Spectrum) -> float:
-    """The ridge on the logits: a prior that weights are of size 1 in units of the noise."""
-    variances, directions = spectrum
-    if not len(variances):
-        return 0.0
-    count, columns = data.count, len(data.spread)
-    means = np.sqrt(data.prior)[:, None] * data.class_means @ directions
-    # The covariance within classes. The total covariance counts as one more observation of it.
-    freedom = max(count - len(data.prior), 0) + 1
-    within = ((count + 1) * np.diag(variances) - count * means.T @ means) / freedom
-    noise = min(np.trace(within), variances.sum()) / columns
-    # Columns that move together, as pixels do, are fewer in effect: (tr Σ)² / tr Σ², once the part
-    # that sampling adds is taken off. They need a larger ridge, and more so with more rows.
-    redundancy = columns * (np.sum(within**2) / np.trace(within) ** 2 - 1 / freedom)
-    growth = np.sqrt(count / _TYPICAL_ROWS)
-    return noise * (1 + max(redundancy - 1, 0) * growth) / count
-
-
-def _refined(data: rows.Labelled, spectrum: Spectrum) -> LinearMap:
-    """The logits that minimise the cross-entropy under a ridge, along the spectrum's directions."""
-    variances, classes = spectrum.variances, len(data.prior)
-    penalty = _penalty(data, spectrum)
-    # In these coordinates the loss is nearly round, so L-BFGS needs few steps.
-    whitening = spectrum.whitening(penalty * classes / _CURVATURE)
-    white = np.c_[data.centred @ whitening, np.ones(len(data.centred))]
-    penalties = np.r_[penalty / (variances + penalty * classes / _CURVATURE), 0][:, None]
-    start = np.r_[(data.class_means @ whitening).T, np.log(data.prior)[None]]
-    own = np.arange(len(white)), data.classes
-
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        table = flat.reshape(start.shape)
-        logits = white @ table
-        logits -= logits.max(1, keepdims=True)
-        own_logits = logits[own]
-        errors = np.exp(logits, out=logits)
-        totals = errors.sum(1)
-        errors *= (data.shares / totals)[:, None]
-        errors[own] -= data.shares
-        value = data.shares @ (np.log(totals) - own_logits) + np.sum(penalties * table**2) / 2
-        return value, (white.T @ errors + penalties * table).ravel()
-
-    options = {"maxiter": _ITERATIONS, "ftol": 1e-5, "gtol": 1e-7}
-    found = minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options=options)
-    table = found.x.reshape(start.shape)
-    return LinearMap(data.mean, data.widened(whitening @ table[:-1]), table[-1])
-
-
 def _trained_network(
     trainer: Trainer, x: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> Network:
-    from fewshot_jax.models import LabelHScore
-
     # Rows are drawn in an order that depends only on their values. A repeated row and a heavier
     # one then give the same batches.
     order = np.lexsort((labels, np.sum(x * trainer.rng.normal(size=x.shape[1]), 1)))
-    ends, seed = np.cumsum(weights[order]), trainer.rng.randint(2**31)
-
-    def sample(step: int) -> np.ndarray:
-        draws = np.random.default_rng([seed, step]).uniform(0, ends[-1], BATCH_SIZE)
-        return order[np.searchsorted(ends, draws)]
-
-    classes = int(labels.max()) + 1
-    f, loss = trainer.mlp(classes), LabelHScore(classes)
-    trained = trainer.train(f, loss, x, labels, batch_size=BATCH_SIZE, sampler=sample)
-    return Network.of(trained.variables["params"])
+    classes, weights = int(labels.max()) + 1, weights[order]
+    sides = x[order], labels[order, None] == np.arange(classes)
+    [(f, _)] = trainer.train(sides, [(*trainer.hidden, classes), (classes,)], [(weights, weights)])
+    return f
 
 
 class MCRClassifier(
@@ -198,9 +141,10 @@ class MCRClassifier(
             return _calibrated(data, self.solution_.label_model())
         if self.n_components is not None:
             kept = self.solution_.projection[data.varying]
-            [inner] = quick_spectra(data.centred @ kept, data.shares, np.ones(kept.shape[1]))
-            spectrum = inner._replace(directions=kept @ inner.directions)
-        return _refined(data, spectrum)
+            inner = quick_spectrum(data.centred @ kept, data.shares, np.ones(kept.shape[1]))
+            spectrum = inner._replace(factors=[kept, *inner.factors])
+        # A network has seen every row, and a group's rows give each other away.
+        return logistic.fit(data, spectrum, self.network_ is None and not data.groups.given)
 
     def _features(self, X: np.ndarray) -> np.ndarray:
         return X if self.network_ is None else self.network_(self.scaler_(X))

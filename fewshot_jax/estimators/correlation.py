@@ -14,7 +14,7 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.estimators import network
 from fewshot_jax.estimators.network import NARROW, Network, Scaler, Trainer
 from fewshot_jax.mcr import ridge
-from fewshot_jax.mcr.canonical import LinearMap, canonical_pairs, quick_spectra
+from fewshot_jax.mcr.canonical import LinearMap, canonical_pairs, quick_spectrum
 from fewshot_jax.mcr.groups import Groups, find_groups
 from fewshot_jax.mcr.ridge import Choice
 from fewshot_jax.mcr.rows import Rows, centred
@@ -41,18 +41,19 @@ def _candidates(rows: Rows, shrinkage: Shrinkage, widest: int) -> list[Choice]:
         return [ridge.choose(rows, shrinkage)]
     if not rows.varying.any():
         return [ridge.choose(rows, 0)] * (1 + len(_RIDGES))
-    [spectrum] = quick_spectra(rows.centred, rows.shares, ridge.likely_scales(rows)[0])
+    spectrum = quick_spectrum(rows.centred, rows.shares, ridge.likely_scales(rows)[0])
     # The default vanishes as the rows outnumber the columns.
     ridges = np.array([min(widest / rows.count, 1) ** 2, *_RIDGES]) * spectrum.variances.mean()
     return [Choice(spectrum, each / (1 + each)) for each in ridges]
 
 
-def _whitened(rows: Rows, choice: Choice, projection: np.ndarray) -> LinearMap:
+def _whitened(rows: Rows, choice: Choice, pairs: np.ndarray) -> LinearMap:
     """A ridge leaves the components correlated. Gram-Schmidt mends that, and keeps the first."""
-    variances, directions = choice.spectrum
-    triangle = np.linalg.qr(np.sqrt(variances)[:, None] * projection, mode="r")
+    spectrum, projection = choice.spectrum, choice.weights[:, None] * pairs
+    triangle = np.linalg.qr(np.sqrt(spectrum.variances)[:, None] * projection, mode="r")
     triangle *= np.sign(np.diag(triangle))[:, None]
-    return LinearMap(rows.mean, rows.widened(directions @ projection @ np.linalg.inv(triangle)))
+    matrix = spectrum.of_columns(projection @ np.linalg.inv(triangle))
+    return LinearMap(rows.mean, rows.widened(matrix))
 
 
 def _solutions(
@@ -61,13 +62,10 @@ def _solutions(
     """The two maps for each candidate. They have fewer components if a side lacks directions."""
     widest = max(x.centred.shape[1], y.centred.shape[1])
     of_x, of_y = _candidates(x, shrinkage, widest), _candidates(y, shrinkage, widest)
-    # `multi_dot` takes the cheapest order, so wide sides never form their whole cross-covariance.
-    factors = of_y[0].spectrum.directions.T, y.centred.T, x.centred, of_x[0].spectrum.directions
-    cross = np.linalg.multi_dot(factors) / len(x.centred)
+    cross = of_y[0].spectrum.scores.T @ of_x[0].spectrum.scores / len(x.centred)
     for for_x, for_y in zip(of_x[only], of_y[only], strict=True):
-        weights = for_y.weights[:, None]
-        left, _, right = canonical_pairs(weights * cross, np.diag(for_x.weights), count)
-        yield _whitened(x, for_x, right), _whitened(y, for_y, weights * left)
+        left, _, right = canonical_pairs(np.outer(for_y.weights, for_x.weights) * cross, count)
+        yield _whitened(x, for_x, right), _whitened(y, for_y, left)
 
 
 def _held_out_components(
@@ -211,7 +209,8 @@ class MaximalCorrelation(
             self._require_directions(trainer.hidden[-1], "the last hidden layer's width is")
             scalers = [Scaler.fit(centred(side, groups)).with_ranks(side) for side in (X, Y)]
             X, Y = scalers[0](X), scalers[1](Y)
-            found = [trainer.train_on_pairs(X, Y, held, self.n_components) for held in masks]
+            layers = [(*trainer.hidden, self.n_components)] * 2
+            found = trainer.train((X, Y), layers, [(~held, held) for held in masks])
             self.networks_ = list(zip(scalers, found[0], strict=True))
             folds = [
                 Fold(f.hidden(X), g.hidden(Y), held)

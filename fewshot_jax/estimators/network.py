@@ -1,14 +1,18 @@
 """The estimators' one network: the scaling of its inputs, its training, and its forward pass."""
 
 import functools
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import ndtri
 from scipy.stats import rankdata
 from sklearn.utils import check_random_state
 
+from fewshot_jax._runtime.arrays import namespace
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.mcr import ridge, rows
 from fewshot_jax.mcr.groups import FOLDS, MIN_GROUPS, Groups
@@ -78,45 +82,79 @@ class Scaler(NamedTuple):
 
 
 class Network(NamedTuple):
-    """A trained `MLP` in float64, where no row's answer depends on the rows beside it."""
+    """A perceptron, which JAX trains and NumPy applies.
 
-    layers: list[dict[str, np.ndarray]]
+    Rows in float64 keep that precision, so that no row's answer depends on the rows beside it.
+    """
+
+    layers: list[tuple[np.ndarray, np.ndarray]]  # kernels and biases
 
     @classmethod
-    def of(cls, params: dict[str, Any]) -> Self:
-        names = [f"hidden{number}" for number in range(1, len(params))] + ["output"]
-        return cls([{key: np.asarray(a, float) for key, a in params[n].items()} for n in names])
+    def random(cls, widths: Sequence[int], rng: np.random.Generator) -> Self:
+        shapes = itertools.pairwise(widths)
+        return cls(
+            [(rng.standard_normal((n, m), "f") / n**0.5, np.zeros(m, "f")) for n, m in shapes]
+        )
 
     def hidden(self, x: np.ndarray) -> np.ndarray:
         """The last hidden layer."""
-        for layer in self.layers[:-1]:
-            x = x @ layer["kernel"] + layer["bias"]
-            x *= expit(x)
+        for kernel, bias in self.layers[:-1]:
+            half = (x @ kernel + bias) / 2
+            x = half * (1 + namespace(half).tanh(half))  # SiLU
         return x
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.hidden(x) @ self.layers[-1]["kernel"] + self.layers[-1]["bias"]
+        kernel, bias = self.layers[-1]
+        return self.hidden(x) @ kernel + bias
+
+
+def _loss(networks: list[Network], x: Any, y: Any) -> Any:
+    """Minus the H-score of f(x) and g(y). With no g, y is centred and has a known covariance."""
+    from fewshot_jax import losses
+
+    f = networks[0](x)
+    if len(networks) == 1:
+        return -(f * (y - f / 2)).sum(1).mean()
+    return -losses.hscore(f, networks[1](y), center=True)
 
 
 @functools.lru_cache(4)
-def _optimizer(rate: float, steps: int, decay: float) -> Any:
-    """One object for equal settings, so that fitting again does not compile again."""
+def _program(rate: float, steps: int, decay: float) -> tuple[Any, Any]:
+    """The optimiser's start, and some steps with the loss after them; compiled once for all folds.
+
+    `fewshot_jax.train` would take longer to set up than networks this small take to learn.
+    """
+    import jax
     import optax
 
     from fewshot_jax import optim
 
     schedule = optim.warmup_and_decay(rate, steps)
-    return optax.adamw(schedule, b2=0.99, weight_decay=decay, mask=optim.matrices)
+    adam = optax.adamw(schedule, b2=0.99, weight_decay=decay, mask=optim.matrices)
+
+    def start(networks: list[Network]) -> Any:
+        return jax.tree.map(
+            lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(adam.init, networks)
+        )
+
+    def advance(state: Any, x: Any, y: Any, batches: Any, judges: Any) -> tuple[Any, Any]:
+        def step(state: Any, rows: Any) -> tuple[Any, None]:
+            networks, moments = state
+            gradients = jax.grad(_loss)(networks, x[rows], y[rows])
+            updates, moments = adam.update(gradients, moments, networks)
+            return (optax.apply_updates(networks, updates), moments), None
+
+        state, _ = jax.lax.scan(step, state, batches)
+        return state, _loss(state[0], x[judges], y[judges])
+
+    return start, jax.jit(advance)
 
 
-@functools.cache
-def _scorer() -> Any:
-    import jax
-
-    def score(f: Any, loss: Any, variables: Any, loss_variables: Any, x: Any, y: Any) -> Any:
-        return -loss.apply(loss_variables, f.apply(variables, x), y)
-
-    return jax.jit(score, static_argnums=(0, 1))
+def _draw(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Shuffled row numbers, each as nearly as can be in proportion to its weight."""
+    ends = np.cumsum(weights)
+    places = (rng.permutation(count) + rng.random(count)) * (ends[-1] / count)
+    return np.searchsorted(ends, places)
 
 
 class Trainer(NamedTuple):
@@ -141,46 +179,39 @@ class Trainer(NamedTuple):
         rng = check_random_state(estimator.random_state)
         return cls(tuple(hidden), estimator.max_steps, rate, decay, rng)
 
-    def mlp(self, outputs: int) -> Any:
-        from fewshot_jax.models import MLP
+    def train(
+        self,
+        sides: tuple[np.ndarray, np.ndarray],
+        layers: list[tuple[int, ...]],
+        folds: list[tuple[np.ndarray, np.ndarray]],
+        batch_size: int = BATCH_SIZE,
+    ) -> list[list[Network]]:
+        """For each fold the networks f, or f and g, with `layers` of these widths.
 
-        return MLP(self.hidden, outputs, "silu")
-
-    def train(self, f: Any, loss: Any, x: np.ndarray, y: np.ndarray, **options: Any) -> Any:
-        """`fewshot_jax.train` under these settings."""
-        from fewshot_jax.training.api import train
-
-        optimizer, seed = (
-            _optimizer(self.rate, self.steps, self.decay),
-            int(self.rng.randint(2**31)),
-        )
-        options |= {"steps": self.steps, "optimizer": optimizer, "seed": seed, "progress": False}
-        return train(f, loss, x.astype(np.float32, copy=False), y, **options)
-
-    def train_on_pairs(
-        self, x: np.ndarray, y: np.ndarray, held_out: np.ndarray, components: int | None = None
-    ) -> list[Network]:
-        """Networks f and g of so many `components`, as they were when `held_out` scored best.
-
-        With no `components` there is only f, which is trained against `y` as it is.
+        A fold weighs the rows to learn from, and then those that judge when the networks were best.
         """
-        from fewshot_jax.models import PairedHScore
+        import jax
 
-        f = self.mlp(components or y.shape[1])
-        loss = PairedHScore(f.clone() if components else None)
-        x, y = x.astype(np.float32), y.astype(np.float32)
-        # Folds share a compiled program if they give it arrays of one size.
-        some = np.flatnonzero(held_out)[: min(len(x) // FOLDS, _MAX_VALIDATION_ROWS)]
-        unseen = x[some], y[some]
-        trained = self.train(
-            f,
-            loss,
-            x[~held_out],
-            y[~held_out],
-            batch_size=min(BATCH_SIZE, len(x) - len(x) // FOLDS - 1),
-            validate=lambda now: _scorer()(f, loss, now.variables, now.loss_variables, *unseen),
-            validate_every=max(self.steps // _VALIDATIONS, 1),
-            keep_best=True,
-        )
-        trees = trained.variables["params"], *trained.loss_variables["params"].values()
-        return [Network.of(params) for params in trees]
+        start, advance = _program(self.rate, self.steps, self.decay)
+        x, y = jax.device_put([side.astype(np.float32) for side in sides])
+        widths = [(side.shape[1], *each) for side, each in zip(sides, layers, strict=False)]
+        # All rounds of all folds have one shape. Steps past the last have a rate of zero.
+        length = -(-self.steps // _VALIDATIONS)
+        judging = int(np.clip(folds[0][1].sum(), BATCH_SIZE, _MAX_VALIDATION_ROWS))
+
+        def learn(fold: tuple[np.ndarray, np.ndarray], seed: int) -> list[Network]:
+            rng = np.random.default_rng(seed)
+            best = [Network.random(each, rng) for each in widths]
+            state, judges, lowest = (best, start(best)), _draw(fold[1], judging, rng), np.inf
+            for _ in range(0, self.steps, length):
+                batches = _draw(fold[0], length * batch_size, rng).reshape(length, -1)
+                state, loss = advance(state, x, y, batches, judges)
+                if float(loss) < lowest:
+                    best, lowest = state[0], float(loss)
+            if lowest == np.inf:
+                raise FewshotError("The network's loss is not finite; lower `learning_rate`")
+            return jax.device_get(best)
+
+        # A step is too small to share among cores, so they share the folds.
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(learn, folds, self.rng.randint(2**31, size=len(folds))))

@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.stats import rankdata
 from sklearn import base
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.estimators.network import Network, Scaler, Trainer, held_out_folds
+from fewshot_jax.estimators.network import BATCH_SIZE, Network, Scaler, Trainer, held_out_folds
 from fewshot_jax.mcr import ridge
 from fewshot_jax.mcr.canonical import LinearMap
 from fewshot_jax.mcr.groups import Groups, find_groups
 from fewshot_jax.mcr.rows import Measured, centred
 
-_HELD_OUT_ROWS, _WEIGHT_DECAY = 4000, 1.0
+_HELD_OUT_ROWS, _BATCHES_AN_EPOCH, _WEIGHT_DECAY = 4000, 16, 0.5
 _WEIGHTS = np.array([1, 0.4, 0.4, 0.4])  # of the functions of y: its mean matters most
 _NORMAL_ENOUGH = 0.9  # Ranks are rough, so only columns with long tails gain from them.
 _MAX_HINGED_COLUMNS = 64
@@ -32,10 +33,19 @@ def _ridge_regression(
     rows = Measured(**vars(centred(features, groups)), values=targets - intercepts)
     spectrum, shrinkage, _ = ridge.choose(rows, "auto")
     amount = shrinkage / (1 - shrinkage)
-    whitening = spectrum.whitening(amount)
-    slopes = rows.widened(whitening @ (rows.cross @ whitening).T)
+    slopes = spectrum.of_columns((spectrum.along(rows.cross) / (spectrum.variances + amount)).T)
     [residuals] = ridge.left_out_residuals(rows, spectrum, [amount], rows.predictable)
-    return LinearMap(rows.mean, slopes, intercepts), residuals
+    return LinearMap(rows.mean, rows.widened(slopes), intercepts), residuals
+
+
+def _blend(predictions: np.ndarray, y: np.ndarray) -> LinearMap:
+    """The best sum of left-out predictions, with no negative weight.
+
+    A mean that leaves a row out falls as that row rises, so a negative weight could recover y.
+    """
+    mean = predictions.mean(0)
+    weights, _ = nnls(predictions - mean, y[:, 0] - y.mean())
+    return LinearMap(mean, weights[:, None], y.mean())
 
 
 def _cosines(values: np.ndarray, count: int) -> np.ndarray:
@@ -139,12 +149,16 @@ class MCRRegressor(base.RegressorMixin, base.BaseEstimator):
         self.networks_: list[Network] = []
         if trainer.hidden and np.ptp(y):
             masks, g = held_out_folds(groups, _HELD_OUT_ROWS, trainer.rng), _functions_of(y[:, 0])
-            self.networks_ = [trainer.train_on_pairs(x, g, held)[0] for held in masks]
+            # Few rows are soon learned, and gain from the noise of small batches.
+            size = int(np.clip(len(x) // _BATCHES_AN_EPOCH, BATCH_SIZE // 8, BATCH_SIZE))
+            layers, folds = [(*trainer.hidden, g.shape[1])], [(~held, held) for held in masks]
+            self.networks_ = [f for [f] in trainer.train((x, g), layers, folds, size)]
             outputs = [each(x[held]) for each, held in zip(self.networks_, masks, strict=True)]
             rows = np.concatenate([np.flatnonzero(held) for held in masks])
             x, y, groups = x[rows], y[rows], groups.take(rows)
             f = np.c_[f[rows], np.concatenate(outputs)]
-            self.blend_, errors = _ridge_regression(np.c_[y - errors[rows], f[:, 1]], y, groups)
+            self.blend_ = _blend(left_out := np.c_[y - errors[rows], f[:, 1]], y)
+            errors = y - self.blend_(left_out)
         self._fit_noise(x, f, errors[:, 0], groups)
         return self
 

@@ -72,8 +72,10 @@ def _adjusted(squared: np.ndarray, explained: float, dimensions: int) -> np.ndar
 
 def solve(rows: Labelled, choice: Choice) -> MaximalCorrelations:
     """`maximal_correlations`, for a caller that has further use for the rows and the spectrum."""
-    _, amount, explained = choice
-    left, slopes, projection = canonical_pairs(rows.cross, choice.whitening, rows.dimensions)
+    spectrum, amount, explained = choice
+    cross = spectrum.along(rows.cross) * choice.weights
+    left, slopes, right = canonical_pairs(cross, rows.dimensions)
+    projection = spectrum.of_columns(choice.weights[:, None] * right)
     # Shrinking the covariance shrinks its between-class part by the same factor.
     squared = np.minimum((1 - amount) * slopes**2, 1)
     if explained is not None:

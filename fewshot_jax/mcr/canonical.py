@@ -17,14 +17,19 @@ class LinearMap(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """The columns of `centred @ directions` are uncorrelated, and have these variances."""
+    """The rows' `scores` along some directions are uncorrelated, and have these variances."""
 
     variances: np.ndarray  # (r,)
-    directions: np.ndarray  # (k, r)
+    scores: np.ndarray  # (n, r)
+    factors: list[np.ndarray]  # of the (k, r) directions, which wide rows never multiply out
 
-    def whitening(self, ridge: float) -> np.ndarray:
-        """The (k, r) map that whitens Σ + ridge · I."""
-        return self.directions / np.sqrt(self.variances + ridge)
+    def along(self, rows: np.ndarray) -> np.ndarray:
+        """The scores (m, r) of other centred rows (m, k)."""
+        return np.linalg.multi_dot([rows, *self.factors])
+
+    def of_columns(self, matrix: np.ndarray) -> np.ndarray:
+        """A map (r, m) from the scores, as one (k, m) from the columns."""
+        return np.linalg.multi_dot([*self.factors, matrix])
 
 
 def exact_spectrum(
@@ -38,37 +43,33 @@ def exact_spectrum(
     )
     variances = singular**2
     real = variances > directions**2 @ (rounding / scales) ** 2 + 1e-24 * variances.sum()
-    return Spectrum(variances[real], directions[real].T / scales[:, None])
+    directions = directions[real].T / scales[:, None]
+    return Spectrum(variances[real], centred @ directions, [directions])
 
 
-def quick_spectra(centred: np.ndarray, shares: np.ndarray, *scales: np.ndarray) -> list[Spectrum]:
-    """A spectrum for each of `scales`, from a Gram matrix. That is precise enough under a ridge."""
-    x = centred * np.sqrt(shares)[:, None]
-    covariance = x.T @ x if len(x) > x.shape[1] else None
-    spectra = []
-    for scale in scales:
-        if covariance is None:
-            scaled = x / scale
-            variances, vectors = np.linalg.eigh(scaled @ scaled.T)
-        else:
-            variances, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
-        real = variances > 1e-11 * variances.max(initial=0)
-        variances, vectors = variances[real], vectors[:, real]
-        if covariance is None:
-            vectors = scaled.T @ vectors / np.sqrt(variances)
-        spectra.append(Spectrum(variances, vectors / scale[:, None]))
-    return spectra
+def quick_spectrum(centred: np.ndarray, shares: np.ndarray, scales: np.ndarray) -> Spectrum:
+    """The same from the smaller Gram matrix, which is precise enough under a ridge."""
+    roots, tall = np.sqrt(shares)[:, None], len(centred) > centred.shape[1]
+    x = centred * roots
+    x /= scales
+    variances, vectors = np.linalg.eigh(x.T @ x if tall else x @ x.T)
+    real = variances > 1e-11 * variances.max(initial=0)
+    variances, vectors = variances[real], vectors[:, real]
+    if tall:
+        directions = vectors / scales[:, None]
+        return Spectrum(variances, centred @ directions, [directions])
+    x /= scales
+    lengths = np.sqrt(variances)
+    return Spectrum(variances, vectors * lengths / roots, [x.T, vectors / lengths])
 
 
-def canonical_pairs(
-    cross: np.ndarray, whitening: np.ndarray, rank: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def canonical_pairs(cross: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The map (m, r) of one side, the covariances (r,) of the pairs, and the other's map (k, r).
 
-    `cross` (m, k) is the covariance of the first side, already white, with the second.
+    `cross` (m, k) is the covariance of two sides that are already white.
     """
-    left, singular, right = np.linalg.svd(cross @ whitening, full_matrices=False)
+    left, singular, right = np.linalg.svd(cross, full_matrices=False)
     left, right = left[:, :rank], right[:rank]
     # An SVD's signs are arbitrary, and would change with the order of the rows.
     signs = np.where(np.cos(np.arange(len(left))) @ left < 0, -1, 1)
-    return left * signs, singular[:rank], whitening @ right.T * signs
+    return left * signs, singular[:rank], right.T * signs

@@ -33,7 +33,7 @@ class Groups(NamedTuple):
         return rng.permutation(len(names))[numbers] % count
 
 
-def _numbered(side: np.ndarray) -> np.ndarray:
+def first_equal(side: np.ndarray) -> np.ndarray:
     """For each row, the first row that equals it."""
     first: dict[int, int] = {}
     # Hashing needs no copy of the whole array, as sorting would. Adding 0 turns −0.0 into 0.0.
@@ -56,7 +56,10 @@ def copies(x: np.ndarray, y: np.ndarray, counts: np.ndarray | None = None) -> np
     """For each row of the two sides, the first of its copies, or −1 if it is not a copy."""
     counts = np.ones(len(x)) if counts is None else counts
     sides = [x, y.reshape(len(y), -1)]
-    numbers = [_numbered(side) for side in sides]
+    numbers = [first_equal(x)]
+    if np.bincount(numbers[0], counts).max() == 1:
+        return np.full(len(x), -1)
+    numbers.append(first_equal(sides[1]))
     _, first, pairs = np.unique(
         numbers[0] * len(x) + numbers[1], return_index=True, return_inverse=True
     )

@@ -1,13 +1,13 @@
 """How the features' covariance is regularised: by a given amount, or as the rows suggest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from fewshot_jax.errors import FewshotError
-from fewshot_jax.mcr.canonical import Spectrum, exact_spectrum, quick_spectra
+from fewshot_jax.mcr.canonical import Spectrum, exact_spectrum, quick_spectrum
 from fewshot_jax.mcr.rows import Paired, Rows
 
 Shrinkage = float | Literal["auto", "ledoit-wolf"]
@@ -15,7 +15,9 @@ Shrinkage = float | Literal["auto", "ledoit-wolf"]
 # In mean eigenvalues.
 _RIDGES = 10.0 ** np.array([-8, -6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 2, 3, 5])
 _ROWS_LEFT_OUT, _FOLDS_OF_GROUPS = 2000, 10
+_MANY_TARGETS = 100  # With more, each row left out costs more, and fewer are.
 STANDARD_ERRORS = 2.0  # Held-out rows overrule a default only by this margin.
+_ALIKE = 0.2  # Columns whose spreads differ by a smaller share are as good as standardised.
 WIDE = 16  # columns
 
 
@@ -32,10 +34,6 @@ class Choice(NamedTuple):
         """The factor on each of the spectrum's directions that whitens that covariance."""
         return ((1 - self.shrinkage) * self.spectrum.variances + self.shrinkage) ** -0.5
 
-    @property
-    def whitening(self) -> np.ndarray:
-        return self.spectrum.directions * self.weights
-
 
 def _ledoit_wolf(rows: Rows, variances: np.ndarray) -> float:
     """Ledoit and Wolf's shrinkage from the spectrum: scikit-learn's would cost k² a row."""
@@ -47,7 +45,7 @@ def _ledoit_wolf(rows: Rows, variances: np.ndarray) -> float:
 
 def _residuals_by_fold(rows: Paired, spectrum: Spectrum, ridge: float) -> np.ndarray:
     """Each row's residual under a fit to the other folds, whose moments come by subtraction."""
-    scores = np.c_[rows.centred @ spectrum.directions, np.ones(len(rows.shares))]
+    scores = np.c_[spectrum.scores, np.ones(len(rows.shares))]
     residuals = rows.targets(np.arange(len(scores)))
     moments = np.diag(np.r_[spectrum.variances + ridge, 1])
     weighted = scores.T * rows.shares
@@ -62,24 +60,26 @@ def _residuals_by_fold(rows: Paired, spectrum: Spectrum, ridge: float) -> np.nda
 
 
 def left_out_residuals(
-    rows: Paired, spectrum: Spectrum, ridges: Iterable[float], picked: np.ndarray
+    rows: Paired, spectrum: Spectrum, ridges: Any, picked: np.ndarray
 ) -> Iterator[np.ndarray]:
     """For each ridge, these rows' targets less what a fit without their groups would predict."""
     if rows.groups.given:
         yield from (_residuals_by_fold(rows, spectrum, ridge)[picked] for ridge in ridges)
         return
-    scores, cross = rows.centred[picked] @ spectrum.directions, rows.cross @ spectrum.directions
+    scores, cross = spectrum.scores[picked], spectrum.along(rows.cross)
     # The formula for leaving one row out also serves a row with its copies, as one heavier row.
     share = (rows.shares / rows.groups.observations)[picked]
-    squares, targets = scores**2, rows.targets(picked)
-    for ridge in ridges:
-        inverse = 1 / (spectrum.variances + ridge)
-        remaining = np.maximum(1 - share * (1 + squares @ inverse), 1e-12)
-        yield (targets - scores @ (cross * inverse).T) / remaining[:, None]
+    inverses, targets = 1 / np.add.outer(ridges, spectrum.variances), rows.targets(picked)
+    remaining = np.maximum(1 - share * (1 + inverses @ (scores**2).T), 1e-12)
+    for inverse, divisor in zip(inverses, remaining, strict=True):
+        residuals = scores @ (cross * -inverse).T
+        residuals += targets
+        residuals /= divisor[:, None]
+        yield residuals
 
 
 def _left_out_errors(
-    rows: Paired, spectrum: Spectrum, ridges: np.ndarray, picked: np.ndarray
+    rows: Paired, spectrum: Spectrum, ridges: Any, picked: np.ndarray
 ) -> np.ndarray:
     """The squared lengths of those residuals, as (ridges, picked)."""
     return np.array([np.vecdot(r, r) for r in left_out_residuals(rows, spectrum, ridges, picked)])
@@ -102,23 +102,24 @@ def likely_scales(rows: Rows) -> list[np.ndarray]:
     Few rows cannot show which is worse, so the columns' sizes decide until the rows overrule.
     """
     scales = [np.full_like(rows.spread, np.sqrt(np.mean(rows.spread**2))), rows.spread]
-    return scales if in_one_unit(rows) else scales[::-1]
+    worth_trying = 2 if np.log(rows.spread).std() > _ALIKE else 1
+    return (scales if in_one_unit(rows) else scales[::-1])[:worth_trying]
 
 
 def _by_leaving_out(rows: Paired) -> Choice:
     scales, usable = likely_scales(rows), rows.predictable
+    spectra = [quick_spectrum(rows.centred, rows.shares, each) for each in scales]
     if not len(usable):
-        [spectrum] = quick_spectra(rows.centred, rows.shares, scales[0])
-        ridge = rows.largest_ridge * spectrum.variances.mean()
-        return Choice(spectrum, ridge / (1 + ridge))
+        ridge = rows.largest_ridge * spectra[0].variances.mean()
+        return Choice(spectra[0], ridge / (1 + ridge))
 
-    spectra = quick_spectra(rows.centred, rows.shares, *scales)
-    picked = np.random.default_rng(0).permutation(usable)[:_ROWS_LEFT_OUT]
+    count = _ROWS_LEFT_OUT // min(-(-rows.dimensions // _MANY_TARGETS), 4)
+    picked = np.random.default_rng(0).permutation(usable)[:count]
     shares = rows.shares[picked] / rows.shares[picked].sum()
     errors = [_left_out_errors(rows, s, _RIDGES * s.variances.mean(), picked) for s in spectra]
     # Without a ridge the scales make no difference, so the smallest ridges are not compared.
     large_enough = min(0.25 * len(spectra[0].variances) / rows.count, 1) <= _RIDGES
-    likely, other = (min(each[large_enough], key=shares.dot) for each in errors)
+    likely, other = (min(errors[n][large_enough], key=shares.dot) for n in (0, -1))
     gain, observations = likely - other, rows.groups.observations
     variance = np.sum((shares * (gain - gain @ shares)) ** 2 / observations[picked])
     # The second term keeps a handful of rows from agreeing by chance.
@@ -126,9 +127,13 @@ def _by_leaving_out(rows: Paired) -> Choice:
     chosen = int(gain @ shares > STANDARD_ERRORS * doubt)
 
     spectrum, relative = spectra[chosen], _RIDGES[np.argmin(errors[chosen] @ shares)]
-    # Under the second ridge only the mean is predicted.
-    ridges = np.array([relative, 1e12]) * spectrum.variances.mean()
-    error, baseline = _left_out_errors(rows, spectrum, ridges, usable) @ rows.shares[usable]
+    # With no directions, only the mean is predicted.
+    none = Spectrum(np.empty(0), rows.centred[:, :0], [np.empty((len(rows.spread), 0))])
+    [error], [baseline] = (
+        _left_out_errors(rows, each, [relative * spectrum.variances.mean()], usable)
+        @ rows.shares[usable]
+        for each in (spectrum, none)
+    )
     ridge = min(relative, rows.largest_ridge) * spectrum.variances.mean()
     return Choice(spectrum, ridge / (1 + ridge), max(1 - error / baseline, 0.0))
 

@@ -114,7 +114,7 @@ class Labelled(Paired):
     def dimensions(self) -> int:
         return len(self.prior) - 1
 
-    @property
+    @cached_property
     def predictable(self) -> np.ndarray:
         # A class needs a second observation: from another group, or from a whole weight.
         pairs = np.unique(self.groups.numbers * len(self.prior) + self.classes)

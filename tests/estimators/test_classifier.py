@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
-from sklearn.datasets import load_digits, load_iris, load_wine, make_circles
+from sklearn.datasets import load_digits, load_iris, load_wine, make_blobs, make_circles
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, recall_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
@@ -29,6 +29,8 @@ def in_a_row():
         (lambda: load_iris(return_X_y=True), False, (1, 5, 20)),
         (lambda: load_wine(return_X_y=True), True, (1, 2, 5, 20)),
         (in_a_row, True, (2, 20, 300)),
+        (lambda: make_blobs(2000, 40, centers=8, cluster_std=5, random_state=1), False, (5, 100)),
+        (lambda: make_blobs(3000, 30, centers=200, cluster_std=3, random_state=1), False, (10,)),
     ],
 )
 def test_the_default_keeps_up_with_logistic_regression(load, mixed, sizes):
@@ -37,7 +39,7 @@ def test_the_default_keeps_up_with_logistic_regression(load, mixed, sizes):
     rng = np.random.default_rng(0)
     for size in sizes:
         scores = []
-        for _ in range(8 if size < 100 else 1):
+        for _ in range(8 if size * len(set(y)) <= 300 else 1):
             train = np.ravel([rng.permutation(np.flatnonzero(y == c))[:size] for c in set(y)])
             test = np.setdiff1d(np.arange(len(y)), train)
             for model in models:

@@ -50,7 +50,8 @@ def test_intervals_hold_with_copies_and_with_several_rows_a_subject(jitter, opti
     y = x[:, :3].sum(1) + rng.normal(size=3000)
     seen = (each[subjects] + rng.normal(0, jitter, each[subjects].shape) for each in (x, y))
     model = MCRRegressor(**options).fit(*seen, groups=subjects if jitter else None)
-    assert 0.85 < covered(model, x[150:], y[150:]).mean() < 0.95
+    # From 150 independent rows, the coverage has a standard deviation of about 0.03.
+    assert 0.83 < covered(model, x[150:], y[150:]).mean() < 0.96
 
 
 def test_a_table_of_categories_is_learned_though_its_rows_repeat():
@@ -86,6 +87,14 @@ def test_intervals_cover_nine_tenths_wherever_the_noise_is(kind, options):
     assert (np.diff(quantiles) >= 0).all()
     if kind == "two modes":  # A bell of this variance would put the quartiles at ±1.35.
         assert_allclose((quantiles[:, [6, 18]] - x[:, :1]).mean(0), [-2, 2], atol=0.15)
+
+
+def test_intervals_hold_where_x_says_nothing_of_y():
+    x, y = noisy("uneven")
+    x = x[:, 2:]
+    model = MCRRegressor(**NETWORK).fit(x[:2000], y[:2000])
+    assert np.abs(model.linear_.matrix).max() < 1e-4  # The case in which only the mean is left.
+    assert 0.87 < covered(model, x[2000:], y[2000:]).mean() < 0.93
 
 
 def test_odd_input_gets_the_right_answer_or_a_clear_error():
