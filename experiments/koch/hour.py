@@ -14,6 +14,8 @@ from fewshot_jax.models.cnn import Encoder
 from fewshot_jax.models.layers import BatchNorm
 from fewshot_jax.recipes import SIAMESE
 
+_SEEDS = 3
+
 
 def _folded(model: Model) -> Model:
     """The same function with no batch norm: each one becomes part of the layer before it."""
@@ -39,9 +41,8 @@ def _measure(folder: Path) -> Record:
 
 def build(lab: Lab) -> Outputs:
     recipe = SIAMESE["koch-hour"]
-    if not (run := lab.run("koch-hour", recipe, "omniglot", _measure)):
+    if not (runs := lab.seeds("koch-hour", _SEEDS, recipe, "omniglot", _measure)):
         return {}
-    note = (
-        f"`koch-hour`: 105×105, {recipe.steps:,} steps, one view; one seed, and ± is over trials."
-    )
-    return replication.tables("koch-hour", run["evaluation"], note)
+    spread = f"{len(runs)} seeds" if len(runs) > 1 else "one seed, and ± is over trials"
+    note = f"`koch-hour`: 105×105, {recipe.steps:,} steps, one view; {spread}."
+    return replication.tables("koch-hour", runs, note)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from experiments import koch
-from experiments.lab import Lab, Outputs, Record
+from experiments.lab import Lab, Outputs, Record, accuracy
 from fewshot_jax import optim
 from fewshot_jax.reporting.plots import Line, Panel, curve, line_plot, ways_panels
-from fewshot_jax.reporting.tables import Table, percent
+from fewshot_jax.reporting.tables import Table
 
 SPLITS = {"validation": "78 / 91", "eval10": "78 / 89", "eval20": "74 / 91"}
 WAYS = {  # The replication's network, and its pixel baseline.
@@ -20,26 +20,19 @@ WAYS = {  # The replication's network, and its pixel baseline.
 }
 
 
-def tables(name: str, found: Record, about: str) -> Outputs:
-    """What `eval-oneshot` found, beside the replication's figures."""
+def tables(name: str, runs: list[Record], about: str) -> Outputs:
+    """What `eval-oneshot` found in each run, beside the replication's figures."""
     note = f"{about} Cells are within-alphabet / unstructured accuracy, %."
-    splits = [
-        [s, " / ".join(map(percent, found["splits"][s].values())), theirs]
-        for s, theirs in SPLITS.items()
-    ]
-    splits.append(
-        [
-            "official runs",
-            f"{100 * found['official']['model']['mean']:.2f}",
-            "Koch, with affine copies: 92.0",
-        ]
-    )
+    found = [run["evaluation"] for run in runs]
 
-    def both(ways: str, who: str) -> str:
-        return " / ".join(percent(cell[who]) for cell in found["by_ways"][ways].values())
+    def both(part: str, row: str, *who: str) -> str:
+        return " / ".join(accuracy(found, part, row, each, *who) for each in found[0][part][row])
 
+    splits = [[split, both("splits", split), theirs] for split, theirs in SPLITS.items()]
+    official = accuracy(found, "official", "model")
+    splits.append(["official runs", official, "Koch, with affine copies: 92.0"])
     ways = [
-        [n, both(n, "model"), model, both(n, "pixels"), pixels]
+        [n, both("by_ways", n, "model"), model, both("by_ways", n, "pixels"), pixels]
         for n, (model, pixels) in WAYS.items()
     ]
     return {
@@ -69,7 +62,7 @@ def build(lab: Lab) -> Outputs:
         Panel("step", "momentum", {"": Line(steps.tolist(), np.asarray(momentum).tolist())}),
     ]
     return {
-        **tables(name, found, f"{koch.note(lab)} No augmentation."),
+        **tables(name, [run], f"{koch.note(lab)} No augmentation."),
         f"{name}-training": line_plot(panels),
         f"{name}-ways-plot": line_plot(ways_panels(found["by_ways"])),
     }

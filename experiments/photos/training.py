@@ -87,7 +87,7 @@ def build(lab: Lab) -> Outputs:
         "recipe",
         "loss",
         "all 81 classes",
-        "the 40 that chose no training setting",
+        "40 classes not used for tuning",
         "calibration error",
         "CPU seconds, for both",
     ]
