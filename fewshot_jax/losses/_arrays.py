@@ -112,8 +112,24 @@ def gram(x: Array) -> Array:
 @gram.defjvp
 def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     half = dot(tangents[0], primals[0].T)
-    # Fused into the sum, the transposition would take twenty times as long on a CPU.
-    return gram(*primals), half + fence(fence(half).T)
+    return gram(*primals), half + _transposed(half)
+
+
+@jax.custom_jvp
+def inner(a: Array, b: Array) -> Array:
+    """`a @ b.T`, whose gradient has no product with a transposed left side."""
+    return dot(a, b.T)
+
+
+@inner.defjvp
+def _inner_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    a, b = primals
+    return inner(a, b), dot(tangents[0], b.T) + _transposed(dot(tangents[1], a.T))
+
+
+def _transposed(x: Array) -> Array:
+    # Fused into a sum or a product, the transposition would take many times as long on a CPU.
+    return fence(fence(x).T)
 
 
 def visible(x: Any) -> np.ndarray | None:

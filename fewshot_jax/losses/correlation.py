@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from fewshot_jax.losses import _arrays
-from fewshot_jax.losses._arrays import AxisName, dot, gram
+from fewshot_jax.losses._arrays import AxisName, gram, inner
 
 
 class _Rows(NamedTuple):
@@ -22,37 +22,20 @@ class _Rows(NamedTuple):
     def everywhere(self, x: Array) -> Array:
         return x if self.axis_name is None else jax.lax.psum(x, self.axis_name)
 
-    def mean(self, x: Array) -> Array:
+    @property
+    def total(self) -> Array:
         total = self.everywhere(self.weights.sum())
-        return self.everywhere((self.weights * x).sum(0)) / jnp.where(total > 0, total, 1)
+        return jnp.where(total > 0, total, 1)
 
-    def shifted(self, x: Array) -> Array:
-        """Without a large offset. Centring must follow, for the gradient and the rounding."""
-        return x - jax.lax.stop_gradient(self.mean(x))
-
-    def centred(self, x: Array) -> Array:
-        x = self.shifted(x)
-        return x - self.mean(x)
+    def mean(self, x: Array) -> Array:
+        return self.everywhere((self.weights * x).sum(0)) / self.total
 
     def moment_scale(self, ddof: int) -> Array:
         """Per-row factors that turn XᵀX into the second moment with divisor n − ddof."""
-        total = self.everywhere(self.weights.sum())
         # One row's worth: 1 for masks and counts, less for weights that sum to one.
-        divisor = total - ddof * jnp.minimum(self.mean(self.weights), 1)
-        divisor = jnp.where(divisor > 1e-6 * total, divisor, jnp.where(total > 0, total, 1))
+        divisor = self.total - ddof * jnp.minimum(self.mean(self.weights), 1)
+        divisor = jnp.where(divisor > 1e-6 * self.total, divisor, self.total)
         return _arrays.safe_sqrt(self.weights / divisor)
-
-
-def _by_rows(f: Array, g: Array, rows: _Rows, scale: Array, center: bool) -> Array:
-    """⟨FᵀF, GᵀG⟩ = ‖FGᵀ‖². Where n × n is the smaller side, centring and scaling happen there."""
-    if center:
-        products = dot(rows.shifted(f), rows.shifted(g).T)
-        products -= rows.mean(products)
-        products -= dot(products, rows.weights) / jnp.maximum(rows.weights.sum(), 1e-30)
-        cross = rows.mean(jnp.where(jnp.eye(len(f), dtype=bool), products, 0))
-    else:
-        products, cross = dot(f, g.T), rows.mean(rows.centred(f) * rows.centred(g))
-    return jnp.sum(cross) - jnp.sum((products * scale * scale.T) ** 2) / 2
 
 
 def _hscore(
@@ -71,16 +54,19 @@ def _hscore(
         rows = _Rows(_arrays.row_weights(weights, "f", sides[0])[:, None], axis_name)
         sides = [jnp.where(rows.weights == 0, 0, side) for side in sides]
     scale = rows.moment_scale(_arrays.number("ddof", ddof, "at least 0"))
-    if k > n and axis_name is None and not nested:
-        pairs = itertools.combinations(sides, 2)
-        return jnp.sum(jnp.array([_by_rows(f, g, rows, scale, center) for f, g in pairs]))
-    centred = [rows.centred(side) for side in sides]
-    scaled = [side * scale for side in (centred if center else sides)]
+    centred = [side - rows.mean(side) for side in sides]
+    sides = centred if center else sides
     # Column i is in k − i of the nested prefixes; a pair of columns is in as many as the later one.
     prefixes = jnp.arange(k, 0, -1) if nested else jnp.ones(k)
-
     cross = sum(rows.mean(f * g) for f, g in itertools.combinations(centred, 2)) * prefixes
-    moments = [rows.everywhere(gram(side.T)) for side in scaled]
+    if k >= n and axis_name is None and not nested:
+        # ⟨FᵀF, GᵀG⟩ = ‖FGᵀ‖², which is then cheaper. Centred, its diagonal holds the other term.
+        products = jnp.stack([inner(f, g) for f, g in itertools.combinations(sides, 2)])
+        terms = -((products * scale * scale.T) ** 2) / 2
+        if center:
+            return jnp.sum(terms + products * jnp.eye(n) * rows.weights / rows.total)
+        return jnp.sum(cross) + jnp.sum(terms)
+    moments = [rows.everywhere(gram((side * scale).T)) for side in sides]
     overlap = sum(f * g for f, g in itertools.combinations(moments, 2))
     return jnp.sum(cross) - jnp.sum(overlap * jnp.minimum(prefixes[:, None], prefixes)) / 2
 

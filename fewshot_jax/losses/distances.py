@@ -7,7 +7,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses._arrays import dot, floats, gram, matrix, needing, safe_sqrt, same_width
+from fewshot_jax.losses._arrays import (
+    dot,
+    floats,
+    gram,
+    inner,
+    matrix,
+    needing,
+    safe_sqrt,
+    same_width,
+)
 
 _L1_BLOCK_ELEMENTS = 1 << 22
 
@@ -33,7 +42,7 @@ def cosine_similarity(a: ArrayLike, b: ArrayLike | None = None) -> Array:
     if b is None:
         return gram(normalize(matrix("a", a)))
     a, b = same_width(a=a, b=b)
-    return dot(normalize(a), normalize(b).T)
+    return inner(normalize(a), normalize(b))
 
 
 def pairwise_cosine(a: ArrayLike, b: ArrayLike | None = None) -> Array:
