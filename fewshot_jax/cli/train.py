@@ -36,7 +36,7 @@ _ON_A_BACKBONE = (
 _RECIPE_HELP = "Sets the default of every other flag. The data may choose another."
 # What `--help` shows: the flags that most runs need.
 _COMMON = {
-    "dataset": ("DATA", "a folder of images, an .npz, tfds:NAME, mnist, digits or omniglot"),
+    "dataset": ("DATA", "a folder, a .csv, an .npz, tfds:NAME, mnist, digits or omniglot"),
     "recipe": ("NAME", "sets every other default: {}. The data may choose another"),
     "out": ("FOLDER", "the run's folder; by default a new one under runs/"),
     "resume": ("", "go on with the run in --out, or with the latest"),

@@ -1,4 +1,4 @@
-"""What `--dataset` can name: a built-in set, `tfds:NAME`, a folder or an `.npz`."""
+"""What `--dataset` can name: a built-in set, `tfds:NAME`, a folder, a table or an `.npz`."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ import numpy as np
 
 from fewshot_jax.data import built_in, copies, images, npz
 from fewshot_jax.data.dataset import Dataset, LazyImages
-from fewshot_jax.data.images import folders, kinds, levels
+from fewshot_jax.data.images import folders, kinds, levels, spreadsheets
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.data.tfds.archives import OMNIGLOT
 from fewshot_jax.errors import FewshotError
@@ -70,7 +70,7 @@ def open_source(
         source = Source(name, "ink", 105, 1, count, count // _DRAWERS, splits, read)
     elif name.startswith("tfds:"):
         source = _tfds(name)
-    elif Path(name).is_dir():
+    elif Path(name).is_dir() or spreadsheets.is_table(Path(name)):
         source = _folder(Path(name), may_lack_labels)
     elif Path(name).is_file():
         arrays, why = npz.read(Path(name), may_lack_labels)

@@ -1,4 +1,4 @@
-"""Finding the images in a folder, with their classes and their splits."""
+"""Finding the images in a folder or a table, with their classes and their splits."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fewshot_jax._runtime.terminal import log
+from fewshot_jax.data.images import spreadsheets
 from fewshot_jax.data.images.decoding import SUFFIXES
 from fewshot_jax.errors import FewshotError
 
@@ -24,7 +25,9 @@ _SPLIT_NAME = re.compile(
     r"|(?P<test>test|testing|tst|eval|evaluation))"
     r"[-_ .]?(?:set|data|dataset|split|images|imgs|\d+)?"
 )
+UNNAMED = "unnamed-"  # starts the names of the copies that `suggest` leaves to be sorted
 _Classes = list[tuple[Path, str]]  # A class's folder or lone file, and its name.
+_Splits = dict[str, list[tuple[Path, str]]]  # Each split's images, with their classes.
 
 
 def normal_name(name: str) -> str:
@@ -67,7 +70,7 @@ def _is_folder(path: Path) -> bool:
 def _is_image(path: Path) -> bool:
     """Whether the decoder gets this. It also gets broken links and locked folders, to name them."""
     if path.suffix.lower() not in SUFFIXES:
-        return _is_folder(path)
+        return _is_folder(path) or not os.path.exists(path)  # noqa: PTH110
     try:
         return not path.is_fifo()  # Reading a pipe might never end.
     except OSError:
@@ -142,6 +145,9 @@ def _unwrapped(folder: Path) -> Path:
 
 def _classes(folder: Path) -> _Classes:
     subfolders, loose = _contents(folder)
+    if unnamed := [each for each in loose if each.name.startswith(UNNAMED)]:
+        log.warning(f"{folder}: {len(unnamed):,} suggested images are in no class's folder yet.")
+        loose = [each for each in loose if not each.name.startswith(UNNAMED)]
     named = [(each, each.name) for each in subfolders] + [(each, each.stem) for each in loose]
     return [(path, normal_name(name)) for path, name in sorted(named)]
 
@@ -195,10 +201,19 @@ def _splits_within_classes(classes: _Classes) -> dict[str, _Classes]:
     return splits
 
 
-def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
-    """Each image with its class, by split. A folder without splits is all "train"."""
+def _in_table(table: Path) -> _Splits:
+    files: _Splits = {}
+    for file, label, name in spreadsheets.read(table):
+        if not (split := split_named(name)):
+            raise FewshotError(f"{table}: {file} has the split {name!r}, not train, val or test.")
+        files.setdefault(split, []).append((file, label))
+    return files
+
+
+def _in_folder(folder: Path) -> _Splits:
     if not folder.is_dir():
-        raise FewshotError(f"{folder} is not a folder.")
+        hint = " One image needs a --label." if folder.suffix.lower() in SUFFIXES else ""
+        raise FewshotError(f"{folder} is not a folder, or a .csv of paths and labels.{hint}")
     if not image_files(folder):
         raise FewshotError(f"{folder} holds no images. It needs a subfolder or a file a class.")
     if (inner := _unwrapped(folder)) != folder:
@@ -210,7 +225,7 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
     trained = {name for _, name in splits["train"]}
     spelling = {name.casefold(): name for name in sorted(trained)}
 
-    files: dict[str, list[tuple[Path, str]]] = {}
+    files: _Splits = {}
     for split, classes in splits.items():
         owners: dict[Path, Path] = {}
         for path, _ in sorted(classes, key=lambda each: each[0].is_symlink()):
@@ -228,12 +243,20 @@ def split_files(folder: Path) -> dict[str, list[tuple[Path, str]]]:
     return {split: found for split, found in files.items() if found}
 
 
-def labelled_files(folder: Path) -> list[tuple[Path, str]]:
-    """Each image with its class: the name of its subfolder, or of the file if it lies loose.
+def split_files(source: Path) -> _Splits:
+    """Each image of a folder or a table with its class, by split. Without any, all are "train"."""
+    files = _in_table(source) if spreadsheets.is_table(source) else _in_folder(source)
+    if "train" not in files:
+        raise FewshotError(f"{source} holds no {'training ' * bool(files)}image that has a class.")
+    return files
 
-    Of a folder that is divided into splits, only the training images.
+
+def labelled_files(source: Path) -> list[tuple[Path, str]]:
+    """Each image with its class: its label in a table, or its subfolder's or its own name.
+
+    Of a source that is divided into splits, only the training images.
     """
-    splits = split_files(folder)
+    splits = split_files(source)
     if others := [split for split in splits if split != "train"]:
-        log.warning(f"{folder}: using its training images, and not {' or '.join(others)}.")
+        log.warning(f"{source}: using its training images, and not {' or '.join(others)}.")
     return splits["train"]
