@@ -6,6 +6,7 @@ from importlib.metadata import version
 # Before JAX starts: every test in this process runs on four devices.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
+os.environ["FEWSHOT_CACHE_MB"] = "0"  # A test that embeds twice then compares two real runs.
 if not os.environ.get("FEWSHOT_TEST_BACKBONE"):
     os.environ["HF_HUB_OFFLINE"] = "1"
 if version("jaxlib").startswith("0.10."):  # A third less compiling; later versions lack the flag.
@@ -33,6 +34,7 @@ def _private_caches_and_no_network(tmp_path_factory):
     with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
         patch.setenv("FEWSHOT_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        patch.setenv("FEWSHOT_CACHE_DIR", str(folder / "embeddings"))
         patch.setenv("TFDS_DATA_DIR", str(folder / "data"))
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled here"))

@@ -30,9 +30,11 @@ _MEASURE = (
 
 def process(command: list[Any], environment: Mapping[str, str] | None = None) -> tuple[Sample, str]:
     """The whole process's time and memory, and its last line."""
-    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(environment or {})
+    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     arguments = [sys.executable, "-c", _MEASURE, *map(str, command)]
-    done = subprocess.run(arguments, capture_output=True, text=True, env=variables, check=False)
+    with tempfile.TemporaryDirectory() as empty:  # No image has been embedded before.
+        variables |= {"FEWSHOT_CACHE_DIR": empty} | dict(environment or {})
+        done = subprocess.run(arguments, capture_output=True, text=True, env=variables, check=False)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
     *_, last, measures = ["", *done.stdout.splitlines()]

@@ -44,13 +44,14 @@ def mnist(scratch: Path) -> Path:
 
 @functools.cache
 def photographs(scratch: Path, count: int, width: int = 320) -> Path:
-    """JPEGs of soft colour and grain, at 4:3. Past the first few, they are links to those."""
+    """JPEGs of soft colour and grain, at 4:3. Past the first few, only their last bytes differ."""
     folder, rng = scratch / f"photographs-{count}-{width}", np.random.default_rng(count)
     folder.mkdir()
     different = 200 if width < 1000 else 4
     for number in range(count):
         if number >= different:
-            (folder / f"{number}.jpg").hardlink_to(folder / f"{number % different}.jpg")
+            same = (folder / f"{number % different}.jpg").read_bytes()
+            (folder / f"{number}.jpg").write_bytes(same + str(number).encode())
             continue
         patches = Image.fromarray(rng.integers(0, 230, (9, 12, 3), np.uint8))
         pixels = np.asarray(patches.resize((width, width * 3 // 4)))

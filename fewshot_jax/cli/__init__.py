@@ -18,10 +18,11 @@ COMMANDS = {
     "train-siamese": "train a one-shot encoder",
     "eval-oneshot": "measure a one-shot encoder",
     "compare": "set runs side by side: settings, means over seeds, and curves",
-    "enroll": "add a folder of examples to a gallery",
+    "enroll": "add a folder or a CSV of examples to a gallery, or make the gallery match it",
     "predict": "name images, with a gallery or a classifier",
     "list": "show a gallery's classes",
     "remove": "remove classes or examples from a gallery",
+    "rename": "give a gallery's class another name",
     "audit": "find a gallery's mislabelled examples, copies and weak classes",
     "calibrate": "show a gallery more images like its queries, to refine its confidence",
     "export": "write a gallery, a classifier or an encoder as a jax.export file",
@@ -29,7 +30,7 @@ COMMANDS = {
 # Each other command has a file of its own name.
 _SHARED_FILES = {
     **dict.fromkeys(("train-mcr", "train-siamese"), "train"),
-    **dict.fromkeys(("enroll", "list", "remove", "audit", "calibrate"), "galleries"),
+    **dict.fromkeys(("enroll", "list", "remove", "rename", "audit", "calibrate"), "galleries"),
 }
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 

@@ -1,4 +1,4 @@
-"""The commands that make, change and show a gallery: enroll, list, remove, audit and calibrate."""
+"""The commands that make, change, show and audit a gallery."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from fewshot_jax.reporting.tables import Table
 
 if TYPE_CHECKING:
     from fewshot_jax.embedding.model import Model
+    from fewshot_jax.gallery.changes import Changes
     from fewshot_jax.gallery.gallery import Gallery
 
 
@@ -64,20 +65,46 @@ def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Galle
 class Enroll:
     """Start a gallery, or add classes and examples to one."""
 
-    folder: Annotated[Positional[Path], arg(metavar="FOLDER")]
-    """A subfolder a class, or loose files named for their class."""
+    sources: Annotated[Positional[list[Path]], arg(metavar="FOLDER_OR_CSV")]
+    """A subfolder a class, loose files named for their class, or a table of paths and labels."""
     out: Annotated[Path, arg(metavar="GALLERY")]
     """The gallery file."""
     model: Path | None = None
     """A model file, a run's folder, a hub id or `shipped`; by default chosen from the images."""
+    label: Annotated[str | None, arg(metavar="NAME")] = None
+    """Enrol any number of image files and folders as this one class."""
+    sync: bool = False
+    """Make the gallery match the source: also rename, move, replace and remove examples."""
+
+    def __post_init__(self) -> None:
+        if self.label is not None and self.sync:
+            raise FewshotError("--sync matches a whole gallery to its source, so takes no --label.")
+        if not self.sources or (self.label is None and len(self.sources) > 1):
+            raise FewshotError("Name one folder or CSV, or the images of one class with --label.")
+
+
+def _print_changes(changes: "Changes") -> None:
+    lines = [f"renamed the class {old} to {new}" for old, new in changes.renamed.items()]
+    lines += [f"moved {old} to {new}" for old, new in changes.moved.items()]
+    for verb in ("changed", "added", "removed"):
+        lines += [f"{verb} {name}" for name in getattr(changes, verb)]
+    print("\n".join(map(terminal.printable, lines)) or "Nothing has changed.")
 
 
 def run_enroll(arguments: list[str]) -> None:
     given = parse(Enroll, "enroll", arguments)
+    from fewshot_jax.data.images.folders import image_files
     from fewshot_jax.gallery.gallery import Gallery
 
     with Gallery.updating(given.out, given.model) as gallery:
-        gallery.add_folder(given.folder)
+        if given.sync:
+            changes = gallery.sync(*given.sources)
+        elif given.label is None:
+            gallery.add_folder(*given.sources)
+        else:
+            gallery.add(given.label, [file for each in given.sources for file in image_files(each)])
+    if given.sync:
+        _print_changes(changes)
     terminal.note(_describe(given.out, gallery))
 
 
@@ -114,6 +141,22 @@ def run_remove(arguments: list[str]) -> None:
         raise FewshotError("Name at least one class or example to remove.")
     with _updating(given.gallery) as gallery:
         gallery.remove(*given.names)
+
+
+@dataclass(frozen=True)
+class Rename(OnGallery):
+    """Give a class another name."""
+
+    old: Annotated[Positional[str], arg(metavar="OLD")]
+    """The class, as `fewshot list` shows it."""
+    new: Annotated[Positional[str], arg(metavar="NEW")]
+    """A name that no other class has."""
+
+
+def run_rename(arguments: list[str]) -> None:
+    given = parse(Rename, "rename", arguments)
+    with _updating(given.gallery) as gallery:
+        gallery.rename(given.old, given.new)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _predict(source: Path, inputs: Sequence[Path], options: Answers) -> int:
     keep = photos.small if options.sheet else None
     for start in range(0, len(paths), _CHUNK):
         chunk = paths[start : start + _CHUNK]
-        embeddings, pictures, problems, photographs = model.embed_readable(chunk, keep)
+        embeddings, pictures, problems, photographs, _ = model.embed_readable(chunk, keep)
         failures += len(problems)
         matches = known.match(embeddings, options.false_accept_rate, options.runners_up)
         results = without_photographs(matches, photographs)

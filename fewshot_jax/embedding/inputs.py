@@ -96,6 +96,7 @@ Inputs = Preprocessing | ArrayInputs
 
 def _prepare(inputs: Inputs, check_kind: bool, image: Any) -> tuple[np.ndarray, bool]:
     """The uint8 pixels, and whether a photograph was given to a model of ink."""
+    images.require_scale(images.as_sequence([image]), getattr(inputs, "white", None))
     if isinstance(inputs, ArrayInputs):
         return images.resized(image, *inputs.image_shape()), False
     if not (inputs.redraws and check_kind):
@@ -108,7 +109,8 @@ class ImageReader:
     """Prepares images a slice at a time, in order, while other cores decode ahead.
 
     A `lenient` reader goes on past an unusable image, and notes the cause in `problems`.
-    With `keep`, it also collects `keep(pixels)` of each image in `pictures`.
+    With `keep`, it also collects `keep(pixels)` of each image in `pictures`. `show` is told how
+    many are left to read.
     """
 
     def __init__(
@@ -117,31 +119,33 @@ class ImageReader:
         inputs: Inputs,
         lenient: bool = False,
         keep: Callable[[np.ndarray], np.ndarray] | None = None,
+        show: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._items, self._inputs = images.as_sequence(given), inputs
-        self._lenient, self._keep = lenient, keep
+        self.items, self._inputs = images.as_sequence(given, lenient), inputs
+        self._lenient, self._keep, self._show = lenient, keep, show
         if isinstance(inputs, ArrayInputs):
             self._shape, white, threads = inputs.image_shape(), None, True
         else:
             self._shape = inputs.size, inputs.size, inputs.channels
             white, threads = inputs.white, not inputs.redraws
-        images.require_scale(self._items, white)
+        if not lenient or isinstance(self.items, np.ndarray):
+            images.require_scale(self.items, white)
         self._results = self._in_order(partial(_prepare, inputs, lenient), threads)
         self.problems: dict[int, str] = {}
         self.photographs = np.zeros(len(self), bool)
         self.pictures: list[np.ndarray] = []
 
     def _in_order(self, prepare: Callable[[Any], Any], threads: bool) -> Any:
-        yield from images.attempts(prepare, self._items, threads)
+        yield from images.attempts(prepare, self.items, threads)
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.items)
 
     def __getitem__(self, part: slice) -> np.ndarray:
         numbers, inputs = range(len(self))[part], self._inputs
-        whole_array = isinstance(self._items, np.ndarray) and not self._lenient
+        whole_array = isinstance(self.items, np.ndarray) and not self._lenient
         if whole_array and isinstance(inputs, Preprocessing):  # It may need no work at all.
-            return images.prepare(self._items[part], inputs, numbers)
+            return images.prepare(self.items[part], inputs, numbers)
         pixels = np.zeros((len(numbers), *self._shape), np.uint8)
         for place, (number, result) in enumerate(zip(numbers, self._results, strict=False)):
             if not isinstance(result, FewshotError):
@@ -150,6 +154,7 @@ class ImageReader:
                 self.problems[number] = str(result)
             else:
                 raise result
+        self._show(len(self) - numbers.stop)
         if self._keep:
             self.pictures += map(self._keep, pixels)
         return inputs.from_pixels(pixels) if isinstance(inputs, ArrayInputs) else pixels

@@ -1,23 +1,25 @@
 """The one kind of model: a network, its variables, how it reads inputs, and an optional head."""
 
+import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from fewshot_jax._runtime import storage
+from fewshot_jax._runtime import backend, storage
 from fewshot_jax._runtime.arrays import namespace, unit_rows
-from fewshot_jax.data import rows
+from fewshot_jax.data import images, rows
 from fewshot_jax.data.dataset import Images, LazyImages
 from fewshot_jax.data.settings import Preprocessing
-from fewshot_jax.embedding import answers, batches, classifier, exporting
+from fewshot_jax.embedding import answers, batches, cache, classifier, exporting, files
 from fewshot_jax.embedding.classifier import ClassCalibration
+from fewshot_jax.embedding.files import Embedded
 from fewshot_jax.embedding.inputs import ArrayInputs, ImageReader, Inputs
 from fewshot_jax.embedding.pretrained import Reference
 from fewshot_jax.errors import FewshotError
@@ -28,13 +30,6 @@ from fewshot_jax.open_set.class_scores import best_classes
 SHIPPED = Path(__file__).resolve().with_name("omniglot.safetensors")
 FILE_NAME = "model.safetensors"
 PathLike = str | os.PathLike[str]
-
-
-class Embedded(NamedTuple):
-    embeddings: np.ndarray
-    pictures: list[np.ndarray]  # what was kept of each image's prepared pixels
-    problems: dict[int, str]  # the cause for each unusable image, whose rows mean nothing
-    photographs: np.ndarray  # which images are photographs, shown to a model of ink
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -102,6 +97,16 @@ class Model:
         return storage.digest([about, weights], self.stored_arrays())
 
     @cached_property
+    def cache_key(self) -> str | None:
+        """All that its embeddings depend on. None for your own module, whose code is unknown."""
+        network = networks.describe(self.network)
+        if network["name"] is None:
+            return None
+        settings = self.backbone and self.backbone.config_sha256
+        arithmetic = backend.is_cpu(), backend.fastest_type()
+        return json.dumps([self.fingerprint, network, settings, arithmetic])
+
+    @cached_property
     def program(self) -> Callable[[Any, Any], Any]:
         """The jitted function from `(variables, whitening)` and a prepared batch to embeddings."""
         if isinstance(self.inputs, Preprocessing):
@@ -137,10 +142,14 @@ class Model:
     def embed_readable(self, inputs: Any, keep: Any = None, progress: bool = False) -> Embedded:
         """`embed` that goes on past unusable images, and keeps `keep(pixels)` of each."""
         reader = self._reader(inputs, lenient=True, keep=keep)
+        if not isinstance(reader, ImageReader):
+            return Embedded(self._run(reader, progress), [], {}, np.zeros(rows.count(reader), bool))
+        are_paths = len(reader) and all(map(images.is_path, reader.items))
+        if are_paths and isinstance(self.inputs, Preprocessing):
+            return files.embed(self, reader.items, keep, progress)
         embeddings = self._run(reader, progress)
-        if isinstance(reader, ImageReader):
-            return Embedded(embeddings, reader.pictures, reader.problems, reader.photographs)
-        return Embedded(embeddings, [], {}, np.zeros(rows.count(reader), bool))
+        digests = list(map(cache.file_digest, reader.items)) if are_paths else ()
+        return Embedded(embeddings, reader.pictures, reader.problems, reader.photographs, digests)
 
     def embed_prepared(self, images: Images, progress: bool = False) -> Any:
         """`embed` for a data set's images, which `preprocessing` has been applied to."""

@@ -1,6 +1,6 @@
 """A gallery's next contents, while examples are added and its encoder may still be chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -96,6 +96,18 @@ class Draft:
             self._contents = replace(self._contents, examples=self._enrolment.examples())
             self._enrolment = None
         return self._contents
+
+    def rename(self, classes: Mapping[Label, Label]) -> None:
+        """Calibration examples follow, or they would become strangers to their own class."""
+        now = self.finished()
+        examples, calibration = now.examples.renamed(classes), now.calibration.renamed(classes)
+        self._contents = replace(now, examples=examples, calibration=calibration)
+        if self._originals:
+            by_text = {str(old): new for old, new in classes.items()}
+            self._originals = [
+                (replace(each, label=by_text.get(str(each.label), each.label)), ink)
+                for each, ink in self._originals
+            ]
 
     def remove(self, rows: set[int]) -> None:
         """Remove these rows of the `finished` contents."""

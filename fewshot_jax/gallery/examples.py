@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -77,6 +77,14 @@ class Examples:
         numbers = {label: number for number, label in enumerate(self.classes)}
         return np.array([numbers[label] for label in self.labels], int)
 
+    def renamed(self, classes: Mapping[Label, Label]) -> Self:
+        """With new names for some classes, in the examples' names too."""
+        by_text = {str(old): new for old, new in classes.items()}
+        labels = [by_text.get(str(label), label) for label in self.labels]
+        rows = zip(labels, self.names, self.labels, strict=True)
+        names = [f"{new}{name.removeprefix(str(old))}" for new, name, old in rows]
+        return replace(self, labels=labels, names=names)
+
     def take(self, rows: Iterable[int]) -> Self:
         rows = list(rows)
         if rows == list(range(len(self))):
@@ -106,8 +114,8 @@ class Enrolment:
                 other, its_name = next(iter(holders.items()))
                 raise FewshotError(
                     f"{name} is, to this model, the same image as {its_name}, and cannot be in "
-                    f"both {label!r} and {other!r}. If the class has a new name, remove {other!r} "
-                    "first. The gallery is unchanged."
+                    f"both {label!r} and {other!r}. If it has moved, or its class has a new name, "
+                    "enrol with --sync. The gallery is unchanged."
                 )
 
     def add(self, new: Examples) -> None:

@@ -1,6 +1,7 @@
 """`Gallery`: named examples, to recognise new images or vectors by without training."""
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from fewshot_jax.embedding.answers import Label, Prediction, predictions, withou
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.evaluation.calibration import DEFAULT_FALSE_ACCEPT_RATE, rate_or_default
 from fewshot_jax.gallery import calibrating, contents, reading, selecting
+from fewshot_jax.gallery.changes import Changes
 from fewshot_jax.gallery.contents import Contents
 from fewshot_jax.gallery.draft import Draft
 from fewshot_jax.gallery.examples import NO_CLASS, Enrolment, checked_label, checked_labels
@@ -124,10 +126,46 @@ class Gallery:
         return self
 
     def add_folder(self, folder: PathLike) -> Self:
-        """Add a subfolder a class, or loose files named for their class: all of them, or none."""
+        """Add a subfolder a class, loose files named for their class, or a CSV of paths and labels.
+
+        It adds all of them, or none.
+        """
         files, labels = zip(*folders.labelled_files(Path(folder)), strict=True)
         with self._lock:
             self._draft.add(list(files), labels)
+        return self
+
+    def sync(self, folder: PathLike) -> Changes:
+        """Hold just what `add_folder` would enrol from this folder or CSV, and say what changed.
+
+        A source that is empty, or that shares no image and no class with the gallery, is refused.
+        """
+        files, labels = zip(*folders.labelled_files(Path(folder)), strict=True)
+        with self._lock:
+            before, draft = self._contents.examples, copy.copy(self._draft)
+            spellings = {str(label): label for label in before.classes}
+            draft.remove(set(range(len(before))))
+            draft.add(list(files), [spellings.get(label, label) for label in labels])
+            changes = Changes.between(before, draft.finished().examples)
+            if 0 < len(before) == len(changes.removed) and spellings.keys().isdisjoint(labels):
+                raise FewshotError(
+                    f"{folder} shares no image and no class with the gallery, so all of its "
+                    f"{len(before):,} examples would go. If that is meant, start a new gallery."
+                )
+            draft.rename(changes.renamed)
+            self._draft = draft
+        return changes
+
+    def rename(self, old: Label, new: Label) -> Self:
+        """Give a class a name that no other class has."""
+        old, new = checked_label(old), checked_label(new)
+        with self._lock:
+            taken = set(map(str, self.classes))
+            if str(old) not in taken:
+                raise FewshotError(f"The gallery has no class named {old!r}.")
+            if str(new) in taken - {str(old)}:
+                raise FewshotError(f"The gallery has a class named {new!r} already.")
+            self._draft.rename({old: new})
         return self
 
     def remove(self, *names: Label | PathLike) -> Self:
@@ -159,28 +197,30 @@ class Gallery:
         *,
         false_accept_rate: float = DEFAULT_FALSE_ACCEPT_RATE,
         runners_up: int = 2,
+        strict: bool = True,
     ) -> list[Prediction]:
-        """Name each image. `false_accept_rate` is how often one of no class may be called known."""
+        """Name each image. `false_accept_rate` is how often one of no class may be called known.
+
+        Unless `strict`, an unusable image is no error: its `label` is empty, and `reason` says why.
+        """
         now = self._contents
-        if not reading.keeps_images(now.model):
-            vectors = now.model.embed(images) if now.model else images
-            return _match(
-                now, reading.unit_vectors(vectors, now.width), false_accept_rate, runners_up
-            )
-        embeddings, _, problems, photographs = now.model.embed_readable(images)
-        if problems:
-            raise FewshotError(next(iter(problems.values())))
-        answers = _match(now, embeddings, false_accept_rate, runners_up)
-        return without_photographs(answers, photographs)
+        if not now.model:
+            return _match(now, images, false_accept_rate, runners_up)
+        read = now.model.embed_readable(images)
+        if read.problems and strict:
+            raise FewshotError(next(iter(read.problems.values())))
+        usable = np.delete(np.arange(len(read.embeddings)), list(read.problems))
+        answers = _match(now, read.embeddings[usable], false_accept_rate, runners_up)
+        answers = without_photographs(answers, read.photographs[usable])
+        for row, cause in read.problems.items():
+            answers.insert(row, Prediction(NO_CLASS, 0.0, False, [], [], cause))
+        return answers
 
     def match(
         self, embeddings: np.ndarray, false_accept_rate: float | None, runners_up: int
     ) -> list[Prediction]:
         """`predict` from the embeddings that the gallery's model gives."""
-        now = self._contents
-        if not reading.keeps_images(now.model):
-            embeddings = reading.unit_vectors(embeddings, now.width)
-        return _match(now, embeddings, rate_or_default(false_accept_rate), runners_up)
+        return _match(self._contents, embeddings, rate_or_default(false_accept_rate), runners_up)
 
     def export_answers(self, path: PathLike, *, false_accept_rate: float | None = None) -> None:
         """Write `predict` as a `jax.export` file, which runs without this package."""
@@ -263,6 +303,8 @@ class Gallery:
 
 
 def _match(now: Contents, embeddings: np.ndarray, rate: float, runners_up: int) -> list[Prediction]:
+    if not reading.keeps_images(now.model):
+        embeddings = reading.unit_vectors(embeddings, now.width)
     best, confidences, nearest, known = now.rule.match(embeddings, rate, 1 + max(runners_up, 0))
     return predictions(list(now.examples.classes), best, confidences, known, nearest)
 

@@ -72,11 +72,17 @@ def source_of(item: Any) -> bytes:
 
 def _crops(model: "Model", items: Any, rows: Sequence[int], width: int) -> np.ndarray:
     """The embeddings of these rows' crops, and zeros for all other rows."""
+    from fewshot_jax.embedding import cache
+
     style, crops = model.preprocessing, np.zeros((len(items), photos.CROPS, width), np.float16)
     for start in range(0, len(rows), _CROPPED_AT_ONCE):
         some = rows[start : start + _CROPPED_AT_ONCE]
-        pixels = [photos.crops(images.decode_photo(items[row], style), style) for row in some]
-        crops[some] = model.embed_prepared(np.concatenate(pixels)).reshape(len(some), -1, width)
+        entries = cache.Entries(model.cache_key, [items[row] for row in some])
+        if todo := entries.lacking("crops"):
+            decoded = (images.decode_photo(entries.files[row], style) for row in todo)
+            made = model.embed_prepared(np.concatenate([photos.crops(x, style) for x in decoded]))
+            entries.add(todo, {"crops": made.reshape(len(todo), -1, width).astype(crops.dtype)})
+        crops[some] = [each["crops"] for each in entries.arrays]
     return crops
 
 
@@ -93,9 +99,9 @@ def _first_of_their_class(labels: Sequence[Label], enrolled: Mapping[str, int]) 
 def _image_columns(model: "Model", items: Any, cropped_rows: Sequence[int]) -> Columns:
     """Of all the images, or an error that names each one that cannot be used."""
     keep = photos.thumbnail if model.backbone else np.copy
-    embeddings, pictures, problems, photographs = model.embed_readable(items, keep, progress=True)
-    causes = list(problems.values())
-    if len(rows := np.flatnonzero(photographs).tolist()):
+    read = model.embed_readable(items, keep, progress=True)
+    causes = list(read.problems.values())
+    if len(rows := np.flatnonzero(read.photographs).tolist()):
         names = (str(items[row]) if images.is_path(items[row]) else f"image {row}" for row in rows)
         causes.append(
             f"{model.name} reads only drawings, and {len(rows):,} of these look like photographs: "
@@ -104,10 +110,9 @@ def _image_columns(model: "Model", items: Any, cropped_rows: Sequence[int]) -> C
         )
     if causes:
         raise FewshotError("\n".join([*causes, "The gallery is unchanged."]))
-    shape = (photos.THUMBNAIL_BYTES,) if model.backbone else model.prepare([]).shape[1:]
-    columns = {"embeddings": embeddings, "images": np.array(pictures, np.uint8).reshape(-1, *shape)}
+    columns = {"embeddings": read.embeddings, "images": np.array(read.pictures, np.uint8)}
     if model.backbone:
-        columns["views"] = _crops(model, items, cropped_rows, embeddings.shape[1])
+        columns["views"] = _crops(model, items, cropped_rows, read.embeddings.shape[1])
     return columns
 
 
@@ -148,9 +153,10 @@ def with_origins(found: Examples, origins: Sequence[tuple[str, bytes]]) -> Examp
 
 
 def no_examples(model: "Model") -> Examples:
-    """Empty columns, of the shapes that this model fills."""
+    """Empty columns. A model of images is not asked its width, which would load and trace it."""
     if isinstance(model.inputs, Preprocessing):
-        return examples(model, [], [])
+        columns: Columns = {"embeddings": np.empty((0, 0), "f"), "images": np.empty(0, np.uint8)}
+        return with_origins(Examples([], [], columns), [])
     nothing = model.embed(model.inputs.empty())
     if not isinstance(nothing, np.ndarray) or nothing.ndim != 2:
         raise FewshotError(f"A gallery needs one vector a row, which {model.name} does not give.")

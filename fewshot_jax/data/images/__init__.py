@@ -99,15 +99,19 @@ def redrawn(grey: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     return ink.as_digit(*ink.centre_lines(grey), size)[..., None]
 
 
-def as_sequence(images: Any) -> Sequence[ImageLike] | np.ndarray:
-    """Check a caller's images: an array (n, h, w[, c]), or files, Pillow images or such arrays."""
+def as_sequence(images: Any, lenient: bool = False) -> Sequence[ImageLike] | np.ndarray:
+    """Check a caller's images: an array (n, h, w[, c]), or files, Pillow images or such arrays.
+
+    If `lenient`, a list's items are left to be checked one at a time.
+    """
     if isinstance(images, str | os.PathLike):
         return list(image_files(Path(images)))
     if _is_one(images):
         return [images]
     if hasattr(images, "shape") and images.dtype.kind not in "OU":
         return _checked_array(np.asarray(images), _BATCH)
-    return [item if _is_one(item) else _checked_array(np.asarray(item), _ONE) for item in images]
+    items = [item if _is_one(item) else np.asarray(item) for item in images]
+    return [item if lenient or _is_one(item) else _checked_array(item, _ONE) for item in items]
 
 
 def are_files(given: Any) -> bool:
@@ -147,7 +151,7 @@ def naming(source: ImageLike, number: object = "") -> Iterator[None]:
     except FewshotError as error:
         name = source if isinstance(source, os.PathLike) else getattr(source, "name", source)
         name = name if isinstance(name, str | os.PathLike) else f"Image {number}"
-        raise FewshotError(f"{name}: {error}.") from error
+        raise FewshotError(f"{name}: {str(error).removesuffix('.')}.") from error
 
 
 def require_scale(images: Sequence[ImageLike] | np.ndarray, white: float | None) -> None:
