@@ -36,6 +36,7 @@ EXPERIMENTS = (
     "photos.accuracy",
     "photos.training",
     "photos.heads",
+    "photos.piles",
     "headline",
     "signs",
     "api",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fewshot_jax.estimators.regressor import MCRRegressor
     from fewshot_jax.evaluation.embeddings import evaluate
     from fewshot_jax.gallery.gallery import Gallery
+    from fewshot_jax.gallery.pile import Pile
     from fewshot_jax.training.api import train
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "MCRClassifier",
     "MCRRegressor",
     "MaximalCorrelation",
+    "Pile",
     "episodic",
     "evaluate",
     "load_model",
@@ -38,6 +40,7 @@ __getattr__ = lazy.names(
         "MCRClassifier": "estimators.classifier",
         "MCRRegressor": "estimators.regressor",
         "MaximalCorrelation": "estimators.correlation",
+        "Pile": "gallery.pile",
         "evaluate": "evaluation.embeddings",
         "load_model": "embedding.model_file",
         "train": "training.api",

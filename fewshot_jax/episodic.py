@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from fewshot_jax import diffusion
 from fewshot_jax._runtime import backend
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.losses import _arrays
@@ -154,10 +155,10 @@ def graph(
     queries: ArrayLike,
     ways: int,
     *,
-    neighbours: int = 7,
-    reach: float = 0.9,
-    alpha: float = 0.1,
-    direct: float = 0.3,
+    neighbours: int = diffusion.NEIGHBOURS,
+    reach: float = diffusion.REACH,
+    alpha: float = diffusion.RIDGE,
+    direct: float = diffusion.DIRECT,
     scale: float = 10.0,
 ) -> Array:
     """Transductive: ridge regression under a diffusion kernel on the graph of all the rows.
@@ -173,12 +174,7 @@ def graph(
     cosines = cosine_similarity(rows - rows.mean(0))
     others = jax.lax.stop_gradient(cosines - 3 * identity)
     nearest = others >= jax.lax.top_k(others, min(neighbours, len(rows) - 1))[0][:, -1:]
-    weights = jnp.where(nearest, jnp.maximum(cosines, 0) ** 3, 0)
-    weights += weights.T
-    inverse_roots = jax.lax.rsqrt(weights.sum(1) + 1e-12)
-    kernel = jnp.linalg.inv(identity - reach * weights * jnp.outer(inverse_roots, inverse_roots))
-    inverse_roots = jax.lax.rsqrt(jnp.diag(kernel))
-    kernel = kernel * jnp.outer(inverse_roots, inverse_roots) + direct * cosines
+    kernel = diffusion.kernel(cosines, nearest, reach, direct)
     return scale * _kernel_ridge(kernel[:count, :count], kernel[count:, :count], one_hot, alpha)
 
 

@@ -265,6 +265,7 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
                 {},
             )
 
+    yield from (Case("galleries", *contest) for contest in piles.contests(scratch))
     yield from _photographs(peers, newest, scratch)
 
     for count in (60_000, 600_000):

@@ -14,6 +14,8 @@ from fewshot_jax.errors import FewshotError
 
 COMMANDS = {
     "demo": "do both jobs on bundled data, and leave images to try the others on",
+    "suggest": "copy the images of a pile that are most worth naming",
+    "sort": "copy a pile of images into a folder a class, from a few examples",
     "train-mcr": "train an H-score classifier beside its log-loss baseline",
     "train-siamese": "train a one-shot encoder",
     "eval-oneshot": "measure a one-shot encoder",
@@ -31,6 +33,7 @@ COMMANDS = {
 _SHARED_FILES = {
     **dict.fromkeys(("train-mcr", "train-siamese"), "train"),
     **dict.fromkeys(("enroll", "list", "remove", "rename", "audit", "calibrate"), "galleries"),
+    **dict.fromkeys(("suggest", "sort"), "piles"),
 }
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 

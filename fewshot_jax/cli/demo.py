@@ -20,7 +20,7 @@ class Demo:
 def _leave_images(top: Path) -> None:
     from fewshot_jax.data import samples
 
-    for files in (samples.examples, samples.photos, samples.new):
+    for files in (samples.examples, samples.photos, samples.pile, samples.new):
         if os.path.lexists(folder := top / files.__name__):
             terminal.note(f"{folder} exists, and is left as it is.")
             continue
@@ -35,10 +35,11 @@ def run_demo(arguments: list[str]) -> None:
     def flags(command: str) -> list[str]:
         return ["--dataset", "digits", *(["--out", str(out / command)] if out else [])]
 
-    train.run_train_mcr(flags("train-mcr"))
+    train.run_train_mcr([*flags("train-mcr"), "--loss", "hscore"])
     eval_oneshot.run_eval_oneshot(flags("eval-oneshot"))
     _leave_images(top := out or Path())
     terminal.note(
         f"Next: fewshot enroll {top / 'examples'} --out signs.gallery; then "
-        f"fewshot predict signs.gallery {top / 'new/drawings'}"
+        f"fewshot predict signs.gallery {top / 'new/drawings'}\n"
+        f"Or: fewshot sort {top / 'pile'} --examples {top / 'examples'} --out sorted"
     )

@@ -65,6 +65,14 @@ def photos() -> Files:
         yield from ((f"{name}/{n}.jpg", _crop(own, n)) for n in range(1, _CROPS + 1))
 
 
+def pile() -> Files:
+    """Drawings to sort: uneven numbers of each sign, shuffled, and two of no kind."""
+    drawn = [(name, 10 + n) for place, name in enumerate(ENROLLED) for n in range(6 + 2 * place)]
+    drawn += [(name, 10) for name in STRANGERS]
+    for number, place in enumerate(np.random.default_rng(0).permutation(len(drawn)), 1):
+        yield f"scan-{number:02d}.png", drawing(*drawn[place])
+
+
 def new() -> Files:
     """Queries for both, with some of no enrolled class."""
     yield from ((f"drawings/{name}.png", drawing(name, 0)) for name in ENROLLED | STRANGERS)

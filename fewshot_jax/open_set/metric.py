@@ -143,7 +143,7 @@ def _scatter(x: np.ndarray, classes: np.ndarray, between: float) -> tuple[np.nda
     return centre, x - np.repeat(means - between**0.5 * (means - centre), counts, 0)
 
 
-def _directions(spread: np.ndarray, ridge: float) -> np.ndarray:
+def directions(spread: np.ndarray, ridge: float) -> np.ndarray:
     """D such that I − DDᵀ is the inverse of the rows' scatter plus a ridge, up to a factor."""
     # The leading directions are found by a randomised projection. The ridge swamps the others.
     if len(spread) > _MAX_DIRECTIONS:
@@ -184,4 +184,4 @@ def whitened(
         centre, scales = centre + (1 - strength) * prior.centre, prior.scales(weights)
         spread, rank = np.concatenate([spread, prior.spread]) * scales, rank + len(prior.spread)
     ridge = weights.ridge * float(np.vdot(spread, spread)) / strength / min(max(rank, 1), width)
-    return Whitened(centre, scales, _directions(spread, ridge)) if ridge > 1e-10 else plain
+    return Whitened(centre, scales, directions(spread, ridge)) if ridge > 1e-10 else plain

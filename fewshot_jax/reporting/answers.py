@@ -39,15 +39,15 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _csv_line(path: str, answer: Prediction) -> str:
+def csv_line(path: str, answer: Prediction, *more: str) -> str:
     numbers = [f"{answer.confidence:.6f}", str(answer.known).lower()]
-    cells = [_inert(path), _inert(str(answer.label)), *numbers, _inert(_runners_up(answer))]
-    csv.writer(line := io.StringIO(), lineterminator="").writerow(cells)
+    cells = [path, str(answer.label), *numbers, _runners_up(answer), *more]
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(map(_inert, cells))
     return line.getvalue()
 
 
 JSON = Format("", _json_line)
-CSV = Format("path,label,confidence,known,runners_up", _csv_line)
+CSV = Format("path,label,confidence,known,runners_up", csv_line)
 
 
 def table(paths: Sequence[str], labels: Sequence[str]) -> Format:

@@ -11,7 +11,6 @@ from PIL import Image
 
 from fewshot_jax._runtime import storage
 from fewshot_jax._runtime.terminal import printable
-from fewshot_jax.data.images import photos
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.reporting.tables import Table
 
@@ -44,11 +43,14 @@ Section = Table | Plot | Pictures | Confusion
 
 
 def _data_url(picture: bytes | np.ndarray) -> str:
-    if isinstance(picture, np.ndarray):
-        buffer = io.BytesIO()
-        Image.fromarray(photos.shown(picture).squeeze()).save(buffer, "PNG")
+    """Of a PNG file, of pixels, or of a `photos.thumbnail`, which is a padded JPEG file."""
+    kind = "png"
+    if isinstance(picture, np.ndarray) and picture.ndim == 1:
+        kind, picture = "jpeg", picture.tobytes().rstrip(b"\0")
+    elif isinstance(picture, np.ndarray):
+        Image.fromarray(picture.squeeze()).save(buffer := io.BytesIO(), "PNG")
         picture = buffer.getvalue()
-    return "data:image/png;base64," + base64.b64encode(picture).decode()
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
 def require_free(path: Path, title: str) -> None:
@@ -63,7 +65,7 @@ def require_free(path: Path, title: str) -> None:
                 )
 
 
-def write_page(path: Path, title: str, notes: Sequence[str], sections: Sequence[Section]) -> None:
+def rendered(title: str, notes: Sequence[str], sections: Sequence[Section]) -> bytes:
     import jinja2
 
     environment = jinja2.Environment(
@@ -75,4 +77,8 @@ def write_page(path: Path, title: str, notes: Sequence[str], sections: Sequence[
     environment.filters |= {"data_url": _data_url, "text": printable}
     kinds = [(type(section).__name__, section) for section in sections]
     page = environment.get_template("page.html").render(title=title, notes=notes, sections=kinds)
-    storage.write_atomically(path, page.encode())
+    return page.encode()
+
+
+def write_page(path: Path, title: str, notes: Sequence[str], sections: Sequence[Section]) -> None:
+    storage.write_atomically(path, rendered(title, notes, sections))

@@ -7,7 +7,7 @@ import nbclient
 import nbformat
 import pytest
 
-from fewshot_jax import Gallery, cli
+from fewshot_jax import Gallery, Pile, cli
 from tests.support import ROOT, finish, read_json, start
 
 
@@ -66,6 +66,8 @@ def test_the_demo_needs_no_download():
     assert [answer.label if answer.known else "?" for answer in answers] == [
         query.stem if Path("demo/examples", query.stem).exists() else "?" for query in queries
     ]
+    labels = [x.label if x.known else "?" for x in Pile("demo/pile", "demo/examples").predict()]
+    assert sorted(map(labels.count, set(labels))) == [2, 6, 8, 10, 12, 14, 16]
 
 
 @pytest.mark.parametrize("command", ["train-mcr", "train-siamese", "train-siamese --recipe adapt"])

@@ -1,0 +1,143 @@
+"""Spreading a few labels over a pile's embeddings, and choosing the rows to label next."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fewshot_jax import diffusion
+from fewshot_jax.open_set import metric
+from fewshot_jax.open_set.class_scores import Layout, best_classes
+from fewshot_jax.open_set.metric import Whitened
+from fewshot_jax.open_set.rule import Matches
+
+# A graph is dense. So a large pile is cut into random parts, each of which meets the examples.
+MAX_PART, MAX_EXAMPLES = 3000, 2000
+UNLABELLED = -1
+_CLASSMATES = 3  # So many neighbours of a row show how a class may vary.
+_ROUNDS, _TEMPERATURE = 3, 0.1  # of fitting the classes' means
+
+
+class Settings(NamedTuple):
+    """`experiments.photos.piles` chooses these."""
+
+    ridge: float = 0.02  # of the whitening, as a share of all the variance between neighbours
+    least_spread: float = 0.02  # A label that reaches a row more faintly says nothing of it.
+    least_share: float = 0.6  # of a typical row's score, below which a row is of no class
+    sharpness: float = 8.0  # of the confidences
+
+
+DEFAULTS = Settings()
+
+
+def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
+    """Marks each row's nearest others."""
+    others, place = cosines - 3 * np.eye(len(cosines), dtype=cosines.dtype), -count
+    place = max(place, 1 - len(cosines))
+    return others >= np.partition(others, place)[:, place, None]
+
+
+def _graph(x: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
+    """The cosines between rows, and their kernel. What differs between neighbours counts less."""
+    plain = Whitened(x.mean(0), np.ones_like(x[0]), x[:0].T)
+    near = _nearest(plain.similarities(x, x, plain.lengths(x)), _CLASSMATES).astype(np.float32)
+    spread = x - near @ x / near.sum(1, keepdims=True)
+    directions = metric.directions(spread, ridge * float(np.vdot(spread, spread)) + 1e-12)
+    whitened = plain._replace(directions=directions)
+    cosines = whitened.similarities(x, x, whitened.lengths(x)).clip(-1, 1)
+    return cosines, diffusion.kernel(cosines, _nearest(cosines, diffusion.NEIGHBOURS))
+
+
+def _examples(classes: np.ndarray) -> np.ndarray:
+    """The labelled rows. Where there are too many, the largest classes lose some."""
+    rows = np.flatnonzero(classes != UNLABELLED)
+    if len(rows) > MAX_EXAMPLES:
+        rows = rows[np.argsort(Layout(classes[rows]).places, kind="stable")[:MAX_EXAMPLES]]
+    return rows
+
+
+def _parts(classes: np.ndarray) -> list[np.ndarray]:
+    """The unlabelled rows, cut afresh as labels are added."""
+    rows = np.flatnonzero(classes == UNLABELLED)
+    rows = np.random.default_rng(len(rows)).permutation(rows)
+    return [np.sort(part) for part in np.array_split(rows, -(-len(rows) // MAX_PART) or 1)]
+
+
+def suggestions(x: np.ndarray, classes: np.ndarray, settings: Settings = DEFAULTS) -> Iterator[int]:
+    """Unlabelled rows, each the one whose label would most lower the variance that remains.
+
+    That is a Gaussian process's variance, which is highest in large groups. As in k-means++, the
+    squared distance to the labelled rows counts too, so that small groups have their turn.
+    """
+    asked = _examples(classes)
+    for part in filter(len, _parts(classes)):
+        count = len(asked)
+        cosines, kernel = _graph(x[np.concatenate([asked, part])], settings.ridge)
+        closest = cosines[count:, :count].max(1, initial=0)
+        noisy = kernel[:count, :count] + diffusion.RIDGE * np.eye(count, dtype=kernel.dtype)
+        across = kernel[:count, count:]
+        left = kernel[count:, count:] - across.T @ np.linalg.solve(noisy, across)
+        chosen: list[int] = []
+        for _ in part:
+            variances = left.diagonal() + diffusion.RIDGE
+            gains = np.vecdot(left, left) / variances * (1 - closest) ** 2
+            gains[chosen] = -np.inf
+            chosen.append(best := int(gains.argmax()))
+            yield int(part[best])
+            left -= np.outer(left[best], left[best] / variances[best])
+            closest = np.maximum(closest, cosines[count + best, count:])
+        asked = np.concatenate([asked, part[chosen]])[:MAX_EXAMPLES]
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _scores(
+    cosines: np.ndarray, kernel: np.ndarray, classes: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's class scores, as shares of a typical best one; and which rows labels reach.
+
+    The first rows are the examples of `classes`. A score is the label that has spread to a row,
+    plus the cosine to the mean of the other rows that the class has won.
+    """
+    count, one_hot = len(classes), np.eye(classes.max() + 1, dtype=kernel.dtype)[classes]
+    noisy = kernel[:count, :count] + diffusion.RIDGE * np.eye(count, dtype=kernel.dtype)
+    total = spread = kernel[:, :count] @ np.linalg.solve(noisy, one_hot)
+    reached = spread > settings.least_spread
+    for _ in range(_ROUNDS):
+        members = _softmax(total / _TEMPERATURE) * reached
+        members[:count] = one_hot
+        to_sums = cosines @ members
+        lengths = np.vecdot(members, to_sums, axis=0).clip(1e-12) ** 0.5
+        total = spread + (to_sums - members) / lengths
+    is_reached = reached.any(1)
+    is_reached[:count] = True
+    return total / max(np.median(total.max(1)[is_reached]), 1e-6), is_reached
+
+
+def matches(
+    x: np.ndarray, classes: np.ndarray, ways: int, count: int, settings: Settings = DEFAULTS
+) -> Matches:
+    """Each unlabelled row's `count` best classes. Rows of the class `ways` are strangers."""
+    examples, shape = _examples(classes), (len(x), min(count, ways))
+    found = Matches(
+        np.zeros(shape, int), np.zeros(shape), np.zeros(shape, int), np.zeros(len(x), bool)
+    )
+    for part in filter(len, _parts(classes)):
+        cosines, kernel = _graph(x[np.concatenate([examples, part])], settings.ridge)
+        shares, is_reached = _scores(cosines, kernel, classes[examples], settings)
+        shares, is_reached = shares[len(examples) :], is_reached[len(examples) :]
+        # Being of no class competes with the classes, and wins where no label reaches.
+        no_class = shares[:, ways:].max(1, initial=settings.least_share)
+        no_class = np.where(is_reached, no_class, np.maximum(no_class, shares.max(1)))
+        chances = _softmax(settings.sharpness * np.column_stack([shares[:, :ways], no_class]))
+        best, top = best_classes(shares[:, :ways], shape[1])
+        found.classes[part], found.known[part] = best, top[:, 0] > no_class
+        found.confidences[part] = np.take_along_axis(chances, best, 1)
+        to_examples = cosines[len(examples) :, : len(examples)]
+        for rank, column in enumerate(best.T):
+            own = np.where(classes[examples] == column[:, None], to_examples, -np.inf)
+            found.nearest[part, rank] = examples[own.argmax(1)]
+    return found
