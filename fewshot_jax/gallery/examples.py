@@ -58,8 +58,11 @@ class Examples:
     @cached_property
     def contents(self) -> list[bytes]:
         """A digest of each example as the model sees it, whatever its label."""
-        rows = self.columns.get("images", self.columns["embeddings"])
-        return [digest(row) for row in np.ascontiguousarray(rows)]
+        return list(map(self.content, range(len(self))))
+
+    def content(self, row: int) -> bytes:
+        seen = self.columns.get("images", self.columns["embeddings"])
+        return digest(np.ascontiguousarray(seen[row]))
 
     @property
     def held(self) -> set[tuple[str, bytes]]:
@@ -101,11 +104,20 @@ class Enrolment:
         self._spellings = {str(label): label for label in earlier.classes}
         self._holders: dict[bytes, dict[str, str]] = {}  # by content: each class's example's name
         self.counts = Counter(map(str, earlier.labels))
-        for row, content in enumerate(earlier.contents):
-            self._holders.setdefault(content, {})[str(earlier.labels[row])] = earlier.names[row]
+        self._unread: dict[str, list[int]] = {}  # by class: the rows that `_holders` lacks
+        for row, label in enumerate(map(str, earlier.labels)):
+            self._unread.setdefault(label, []).append(row)
+
+    def _read(self, classes: Iterable[str]) -> None:
+        """Earlier examples are digested only when needed, which is slow in a large gallery."""
+        earlier = self._parts[0]
+        for label in classes:
+            for row in self._unread.pop(label, ()):
+                self._holders.setdefault(earlier.content(row), {})[label] = earlier.names[row]
 
     def require_one_class_each(self, new: Examples) -> None:
         """Refuse an image that another class holds, since every query like it would tie."""
+        self._read(list(self._unread))
         arriving: dict[bytes, dict[str, str]] = {}
         for label, file, content in zip(map(str, new.labels), new.names, new.contents, strict=True):
             name = f"{label}/{file or '(new image)'}"
@@ -120,6 +132,7 @@ class Enrolment:
 
     def add(self, new: Examples) -> None:
         """Add those that their class lacks. Their `names` are file names, or empty."""
+        self._read(map(str, new.labels))
         rows, labels, names = [], [], []
         for row, content in enumerate(new.contents):
             # 3 and "3" are one class, which keeps the form that it was first given in.

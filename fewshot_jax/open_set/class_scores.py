@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fewshot_jax._runtime.arrays import namespace
-from fewshot_jax.open_set.metric import Metric
+from fewshot_jax.open_set.metric import ROWS_AT_ONCE, Metric
 
 _RIDGE = 0.5  # on the kernel's diagonal of ones
 # A larger class is cut into parts and scores as its best, which keeps the work linear.
@@ -73,14 +73,11 @@ def chunks(count: int, width: int) -> Iterator[slice]:
 
 
 def _solve(metric: Metric, x: np.ndarray, layout: Layout) -> Solved:
-    lengths, inverses, total = metric.lengths(x), [], 0.0
+    lengths, inverses, total = np.empty(len(x), np.float32), [], 0.0
     for size, (_, all_rows) in layout.by_size.items():
-        for chunk in chunks(len(all_rows), size * x.shape[1]):
-            rows = all_rows[chunk]
-            kernel = np.ones((len(rows), 1, 1), np.float32)
-            if size > 1:
-                examples = x[rows]
-                kernel = np.exp(metric.similarities(examples, examples, lengths[rows]) - 1)
+        for rows in np.array_split(all_rows, -(-all_rows.size // ROWS_AT_ONCE)):
+            similarities, lengths[rows] = metric.among(x[rows])
+            kernel = np.exp(similarities - 1)
             total += float(kernel.sum()) / size - len(rows)
             inverse = np.linalg.inv(kernel + np.float32(_RIDGE) * np.eye(size, dtype=np.float32))
             inverses.append(inverse.ravel())

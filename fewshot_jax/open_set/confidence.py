@@ -56,7 +56,8 @@ class ClassMeans(NamedTuple):
     @classmethod
     def of(cls, x: np.ndarray, layout: Layout) -> Self:
         sizes = layout.counts
-        sums = np.stack([unit_rows(x[layout.rows(each)]).sum(0) for each in range(len(sizes))])
+        members = (x[rows] for rows in np.split(layout.order, layout.starts[1:]))
+        sums = np.stack([np.vecdot(each, each).clip(1e-30) ** -0.5 @ each for each in members])
         pairs = np.where(sizes > 1, sizes * (sizes - 1.0), np.nan)
         directions = unit_rows(sums)
         centre = unit_rows(directions.mean(0)) * (1 if len(sizes) > 1 else np.nan)

@@ -17,6 +17,8 @@ from fewshot_jax.open_set.metric import Metric
 _AUDIT_FOLDS, _SAMPLE_FOLDS = 8, 4
 # A sample stops at about this many classes and examples, which bounds the work in any gallery.
 _SAMPLE_CLASSES, _SAMPLE_EXAMPLES = 128, 384
+# Among this many classes, strangers meet only those whose means are among the nearest to one.
+_MANY_CLASSES, _SHORTLIST = 4000, 3
 
 
 class HeldOut(NamedTuple):
@@ -44,13 +46,32 @@ class HeldOut(NamedTuple):
         return type(self)(*(field[wanted] for field in self))
 
 
-def _left_out(scorer: Scorer, asked: np.ndarray, rows: np.ndarray) -> HeldOut:
+def _left_out(scorer: Scorer, queries: np.ndarray, rows: np.ndarray) -> HeldOut:
     parts = []
     for chunk in class_scores.chunks(len(rows), len(scorer.x)):
         part = rows[chunk]
-        scores = scorer.class_scores(scorer.similarities(asked[part]), part)
+        scores = scorer.class_scores(scorer.similarities(queries[chunk]), part)
         parts.append(HeldOut.of(scores, part, scorer.layout.classes[part]))
     return HeldOut.joined(parts)
+
+
+def _left_out_among_many(
+    metric: Metric,
+    x: np.ndarray,
+    layout: Layout,
+    queries: np.ndarray,
+    rows: np.ndarray,
+    are_strangers: np.ndarray,
+) -> HeldOut:
+    """`_left_out`, in a gallery of only these rows' classes and the strangers' likely rivals."""
+    means = np.stack([x[each].mean(0) for each in np.split(layout.order, layout.starts[1:])])
+    alike = metric.similarities(queries[are_strangers], means, metric.lengths(means))
+    listed = class_scores.best_classes(alike, 1 + _SHORTLIST)[0]
+    numbers = np.union1d(listed, layout.classes[rows])
+    kept = np.flatnonzero(np.isin(layout.classes, numbers))
+    scorer = Scorer.under(metric, x[kept], Layout(np.searchsorted(numbers, layout.classes[kept])))
+    found = _left_out(scorer, queries, np.searchsorted(kept, rows))
+    return found._replace(rows=rows, classes=layout.classes[rows], rival=numbers[found.rival])
 
 
 def cross_validated(
@@ -81,8 +102,11 @@ def cross_validated(
             # The first few examples of each class go first, so that no class fills the sample.
             rows = rows[np.lexsort((rng.random(len(rows)), layout.places[rows] >= folds))]
             rows = rows[: 2 * _SAMPLE_EXAMPLES // used]
-        scorer = Scorer.under(fit(layout.order[~held_out[layout.order]]), x, layout)
-        found = _left_out(scorer, asked, rows)
+        metric = fit(layout.order[~held_out[layout.order]])
+        if everything or len(layout.counts) < _MANY_CLASSES:
+            found = _left_out(Scorer.under(metric, x, layout), asked[rows], rows)
+        else:
+            found = _left_out_among_many(metric, x, layout, asked[rows], rows, as_stranger[rows])
         strangers.append(found.where(as_stranger[rows]))
         members.append(found.where(as_member[rows]))
     return HeldOut.joined(strangers), HeldOut.joined(members)

@@ -14,7 +14,7 @@ PRIOR_FILE = Path(__file__).with_name("photographs.npz")  # `experiments.photos.
 _MAX_ROWS, _RUN, _MAX_DIRECTIONS = 5000, 16, 192
 # Either of these halves the strength of centring and whitening.
 _FEW_CLASSES, _FEW_EXAMPLES = 2, 10
-_ROWS_AT_ONCE, _ROWS_FOR_LIKENESS = 4096, 256
+ROWS_AT_ONCE, _ROWS_FOR_LIKENESS = 1024, 256  # The first keeps each pass in the CPU's caches.
 
 
 class Weights(NamedTuple):
@@ -98,14 +98,18 @@ class Whitened(NamedTuple):
     directions: np.ndarray  # D: (width, rank)
 
     def lengths(self, x: np.ndarray) -> np.ndarray:
-        def of(part: np.ndarray) -> np.ndarray:
-            part = (part - self.centre) * self.scales
-            along = part @ self.directions
-            return np.sqrt(np.maximum(np.vecdot(part, part) - np.vecdot(along, along), 1e-12))
+        starts = range(0, len(x), ROWS_AT_ONCE)
+        return np.concatenate([self.among(x[i : i + ROWS_AT_ONCE, None])[1][:, 0] for i in starts])
 
-        return np.concatenate(
-            [of(x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)]
-        )
+    def among(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The similarities within each of (n, size, width) groups, and its members' lengths."""
+        centred = groups - self.centre
+        centred *= self.scales
+        along = centred.reshape(-1, len(self.centre)) @ self.directions
+        along = along.reshape(*groups.shape[:2], -1)
+        products = centred @ centred.mT - along @ along.mT
+        lengths = np.sqrt(products.diagonal(0, 1, 2).clip(1e-12))
+        return products / (lengths[:, None] * lengths[..., None]), lengths
 
     def similarities(self, queries: np.ndarray, x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """(..., m, n) between queries (..., m, width) and `x` (..., n, width) of such lengths."""
@@ -126,6 +130,11 @@ class Learned(NamedTuple):
 
     def lengths(self, x: np.ndarray) -> np.ndarray:
         return np.ones(len(x), np.float32)
+
+    def among(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ones = np.ones(groups.shape[:2], np.float32)
+        alone = groups.shape[1] == 1
+        return ones[..., None] if alone else self.similarities(groups, groups, ones), ones
 
     def similarities(self, queries: np.ndarray, x: np.ndarray, _: np.ndarray) -> np.ndarray:
         found = self.compare(*(each[None] if each.ndim == 2 else each for each in (queries, x)))
