@@ -4,17 +4,19 @@ They work through the rows in blocks, so memory does not grow with the number of
 get what they would get on average over all their orders.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fewshot_jax.errors import FewshotError
+from fewshot_jax.mcr.groups import first_equal
 
 __all__ = ["Retrieval", "Roc", "open_set", "retrieval", "roc", "verification"]
 _COSINES_AT_ONCE = 1 << 24
 _COSINE_LEVELS = 1 << 23  # in each unit: as fine as float32's own rounding
 _STRIPES = 32
+_WORTH_COMPILING = 10**11  # multiplications
 
 
 class Retrieval(NamedTuple):
@@ -102,18 +104,26 @@ def _both_sets(
     return x, classes[: len(x)], y, classes[len(x) :]
 
 
+def _product_with(y: np.ndarray, rows: int) -> Callable[[np.ndarray], np.ndarray]:
+    """JAX multiplies faster than NumPy, but takes a second to start."""
+    if rows * y.size < _WORTH_COMPILING:
+        return lambda x: x @ y.T
+    import jax.numpy as jnp
+
+    on_device = jnp.asarray(y)
+    return lambda x: np.array(jnp.inner(x, on_device, precision="highest"))
+
+
 def _cosines(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Blocks of rows of `x`, by number, with their cosines to `y`. Each overwrites the last."""
+    """Blocks of rows of `x`, by number, with their cosines to `y`."""
     # A product rounds differently by a column's place, so copies share one column and tie exactly.
-    first: dict[int, int] = {}
-    originals = np.array([first.setdefault(hash(row.tobytes()), n) for n, row in enumerate(y)])
+    originals = first_equal(y)
     copies = np.flatnonzero(originals != np.arange(len(y)))
-    block = np.empty((min(max(_COSINES_AT_ONCE // len(y), 256), len(x)), len(y)), np.float32)
-    for start in range(0, len(x), len(block)):
-        part = x[start : start + len(block)]
-        cosines = np.matmul(part, y.T, block[: len(part)])
+    size, product = max(_COSINES_AT_ONCE // len(y), 256), _product_with(y, len(x))
+    for start in range(0, len(x), size):
+        cosines = product(x[start : start + size])
         cosines[:, copies] = cosines[:, originals[copies]]
-        yield start + np.arange(len(part)), cosines
+        yield start + np.arange(len(cosines)), cosines
 
 
 def _highest(cosines: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -75,3 +75,11 @@ def test_bad_input_is_named(given, message):
     for measure in (metrics.retrieval, metrics.verification):
         with pytest.raises(FewshotError, match=message):
             measure(*given)
+
+
+def test_large_sets_give_the_same_through_jax(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(100, 8)).repeat(2, 0), rng.integers(5, size=200)
+    expected = metrics.retrieval(x, labels)
+    monkeypatch.setattr(metrics, "_WORTH_COMPILING", 0)
+    assert metrics.retrieval(x, labels) == expected

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fewshot_jax import mcr
 from fewshot_jax.estimators import logistic
-from fewshot_jax.estimators.network import Network, Scaler, Trainer, require_count
+from fewshot_jax.estimators.network import TYPES, Network, Scaler, Trainer, require_count
 from fewshot_jax.evaluation.calibration import best_sharpness
 from fewshot_jax.mcr import ridge, rows
 from fewshot_jax.mcr.canonical import LinearMap, Spectrum, quick_spectrum
@@ -104,7 +104,7 @@ class MCRClassifier(
         ridge.require_shrinkage(self.shrinkage, "auto", "ledoit-wolf")
         if self.n_components is not None:
             require_count("n_components", self.n_components)
-        X, y = validate_data(self, X, y, dtype=(np.float64, np.float32, np.float16))
+        X, y = validate_data(self, X, y, dtype=TYPES)
         check_classification_targets(y)
         counts = rows.checked_weights(sample_weight, len(X))
         weights = counts * self._class_weights(y, counts)
@@ -121,7 +121,7 @@ class MCRClassifier(
         features = rows.centred(self._features(X), groups, weights)
         data = rows.Labelled(**vars(features), classes=labels)
         choice = ridge.choose(data, self.shrinkage)
-        self.solution_ = mcr.solve(data, choice).first(self.n_components)
+        self.solution_ = mcr.solve(data, choice, self.n_components)
         self.correlations_ = self.solution_.correlations
         self._n_features_out = len(self.correlations_)
         self.logits_ = self._fit_logits(data, choice.spectrum)

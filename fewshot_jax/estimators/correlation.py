@@ -1,7 +1,7 @@
 """The most correlated functions of the two sides of paired data, as a scikit-learn transformer."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import isotonic_regression
@@ -10,21 +10,20 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fewshot_jax._runtime.arrays import unit_rows
 from fewshot_jax.errors import FewshotError
 from fewshot_jax.estimators import network
-from fewshot_jax.estimators.network import NARROW, Network, Scaler, Trainer
+from fewshot_jax.estimators.network import NARROW, TYPES, Network, Scaler, Trainer
 from fewshot_jax.mcr import ridge
 from fewshot_jax.mcr.canonical import LinearMap, canonical_pairs, quick_spectrum
 from fewshot_jax.mcr.groups import Groups, find_groups
-from fewshot_jax.mcr.ridge import Choice
+from fewshot_jax.mcr.ridge import Choice, Shrinkage
 from fewshot_jax.mcr.rows import Rows, centred
 
-Shrinkage = float | Literal["auto"]
 _RIDGES = (1e-8, 1e-4, 1e-3, 1e-2, 1e-1, 1, 10)  # in mean eigenvalues
 # Each further fold to measure on costs a solve or a training, so wide problems hold out fewer rows.
 _HELD_OUT_IF_NARROW, _MIN_HELD_OUT = 50_000, 2000
 _WEIGHT_DECAY = 0.1
-_TYPES = (np.float64, np.float32, np.float16)
 
 
 class Fold(NamedTuple):
@@ -43,8 +42,7 @@ def _candidates(rows: Rows, shrinkage: Shrinkage, widest: int) -> list[Choice]:
         return [ridge.choose(rows, 0)] * (1 + len(_RIDGES))
     spectrum = quick_spectrum(rows.centred, rows.shares, ridge.likely_scales(rows)[0])
     # The default vanishes as the rows outnumber the columns.
-    ridges = np.array([min(widest / rows.count, 1) ** 2, *_RIDGES]) * spectrum.variances.mean()
-    return [Choice(spectrum, each / (1 + each)) for each in ridges]
+    return [Choice.ridge(spectrum, each) for each in (min(widest / rows.count, 1) ** 2, *_RIDGES)]
 
 
 def _whitened(rows: Rows, choice: Choice, pairs: np.ndarray) -> LinearMap:
@@ -182,7 +180,7 @@ class MaximalCorrelation(
         if self.text_columns_.any():
             encode = self.text_encoder_.fit_transform if reset else self.text_encoder_.transform
             Y = np.c_[Y[:, ~self.text_columns_].astype(float), encode(Y[:, self.text_columns_])]
-        return check_array(Y, input_name="Y", dtype=_TYPES)
+        return check_array(Y, input_name="Y", dtype=TYPES)
 
     def _require_directions(self, count: int, where: str) -> None:
         if count < self.n_components:
@@ -193,7 +191,7 @@ class MaximalCorrelation(
         trainer = Trainer.of(self, _WEIGHT_DECAY)
         network.require_count("n_components", self.n_components)
         ridge.require_shrinkage(self.shrinkage, "auto")
-        X = validate_data(self, X, dtype=_TYPES)
+        X = validate_data(self, X, dtype=TYPES)
         Y = self._read_y(_either(Y, y), len(X), reset=True)
         groups = find_groups(X, Y, groups)
         width = max(X.shape[1], Y.shape[1], *trainer.hidden, NARROW)
@@ -231,22 +229,15 @@ class MaximalCorrelation(
             values = learned.hidden(scaler(values))
         return self.maps_[side](values)
 
-    def _both_components(self, X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
-        u = self._components_of_x(X)
-        return u, self._components(1, self._read_y(Y, len(u)))
-
-    def _components_of_x(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "maps_")
-        return self._components(0, validate_data(self, X, dtype=np.float64, reset=False))
-
     def transform(self, X: Any, Y: Any = None, *, y: Any = None) -> Any:
         """The components of `X`, most correlated first; with `Y` or `y`, those of both."""
+        check_is_fitted(self, "maps_")
+        u = self._components(0, validate_data(self, X, dtype=np.float64, reset=False))
         Y = _either(Y, y)
-        return self._components_of_x(X) if Y is None else self._both_components(X, Y)
+        return u if Y is None else (u, self._components(1, self._read_y(Y, len(u))))
 
     def score(self, X: Any, y: Any) -> float:
         """The sum of the components' correlations on these rows."""
-        u, v = self._both_components(X, y)
-        u, v = u - u.mean(0), v - v.mean(0)
-        lengths = np.linalg.norm(u, axis=0) * np.linalg.norm(v, axis=0)
-        return float(np.sum(np.sum(u * v, 0) / np.maximum(lengths, 1e-30)))
+        u = np.asarray(self.transform(X))
+        v = self._components(1, self._read_y(y, len(u)))
+        return float(np.vdot(*(unit_rows((side - side.mean(0)).T) for side in (u, v))))

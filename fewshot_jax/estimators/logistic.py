@@ -85,16 +85,23 @@ def _sharpness(data: Labelled, x: np.ndarray, at: _Point) -> float:
         : _LOGITS_LEFT_OUT // len(data.prior)
     ]
     logits, own = x[rows] @ at.table, (np.arange(len(rows)), data.classes[rows])
-    errors = np.exp(log_softmax(logits))
-    errors[own] -= 1
+    shares = data.shares[rows]
+    others = data.classes[rows, None] != np.arange(len(data.prior))
+    errors = np.exp(log_softmax(logits)) - ~others
     # One Newton step takes each row's own pull off its logits (Rad and Maleki, 2020).
     pull = x[rows] ** 2 @ (1 / at.curvature)
-    pull *= (data.shares / data.groups.observations)[rows, None]
+    pull *= (shares / data.groups.observations[rows])[:, None]
     logits += errors * pull / np.maximum(1 - pull * at.curvature[-1], 1e-6)
+    # Where no row is wrong, only the margins say how sure to be: Gaussian log-odds are right if
+    # their variance is twice their mean. Few rows may have margins that agree by chance.
+    margins = logits[own] - logits.max(1, where=others, initial=-1e9)
+    mean = np.average(margins, weights=shares)
+    variance = np.average((margins - mean) ** 2, weights=shares)
+    likeliest = max(2 * mean / (variance + 4 * mean**2 / data.count + 1e-30), 1)
 
     def surprise(factor: float) -> float:
-        each = np.average(log_softmax(float(factor) * logits)[own], weights=data.shares[rows])
-        return (np.log(factor) / _SHARPNESS_SPREAD) ** 2 / 2 - data.count * each
+        each = np.average(log_softmax(float(factor) * logits)[own], weights=shares)
+        return (np.log(factor / likeliest) / _SHARPNESS_SPREAD) ** 2 / 2 - data.count * each
 
     return minimize_scalar(surprise, bounds=(1, _MAX_SHARPNESS), options={"xatol": 0.02}).x
 

@@ -18,6 +18,7 @@ from fewshot_jax.mcr import ridge, rows
 from fewshot_jax.mcr.groups import FOLDS, MIN_GROUPS, Groups
 
 BATCH_SIZE = 256
+TYPES = (np.float64, np.float32, np.float16)  # These are kept, since each has its own rounding.
 NARROW = 64  # The width of layer, or of data, for which the defaults are set.
 _MAX_FOLD_ROWS, _VALIDATIONS, _MAX_VALIDATION_ROWS, _KNOTS = 10_000, 25, 4000, 200
 

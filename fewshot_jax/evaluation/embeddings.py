@@ -5,10 +5,8 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-import chex
 import numpy as np
 
-from fewshot_jax._runtime.checks import explained
 from fewshot_jax._runtime.terminal import log
 from fewshot_jax.data.dataset import Dataset
 from fewshot_jax.errors import FewshotError
@@ -35,20 +33,17 @@ def _classes(labels: np.ndarray, groups: np.ndarray | None) -> Dataset:
 
 
 def _require_sizes(ways: int, shots: int, queries: int, episodes: int, imbalance: Any) -> None:
-    sizes = (
-        ("ways", ways, 2),
-        ("shots", shots, 1),
-        ("queries", queries, 1),
-        ("episodes", episodes, 2),
-    )
-    for name, value, least in sizes:
+    sizes = {"ways": ways, "shots": shots, "queries": queries, "episodes": episodes}
+    for (name, value), least in zip(sizes.items(), (2, 1, 1, 2), strict=True):
         if not isinstance(value, Integral) or value < least:
             raise FewshotError(f"`{name}` must be a whole number, at least {least}, not {value}.")
     if episodes * ways * max(ways * queries, shots) > _MAX_DRAWS:
         raise FewshotError(
             f"episodes × ways × max(ways × queries, shots) may be {_MAX_DRAWS:,} at most."
         )
-    if imbalance is not None and not (isinstance(imbalance, Real) and 0 < imbalance < np.inf):
+    if imbalance is not None and not (
+        isinstance(imbalance, Real) and 0 < float(imbalance) < np.inf
+    ):
         raise FewshotError(f"`imbalance` must be a number above 0, such as 2, not {imbalance}.")
 
 
@@ -91,13 +86,11 @@ def evaluate(
     x, labels = np.asarray(embeddings), np.asarray(labels)
     groups = groups if groups is None else np.asarray(groups)
     columns = {"labels": labels} | ({} if groups is None else {"groups": groups})
-    shapes = ", ".join(f"`{name}` {each.shape}" for name, each in columns.items())
-    with explained(
-        lambda: f"`embeddings` has shape {x.shape}, {shapes}; they need (n, width), (n,)."
-    ):
-        chex.assert_rank(x, 2)
-        chex.assert_shape(list(columns.values()), (len(x),))
-        chex.assert_scalar_positive(x.size)
+    if x.ndim != 2 or not x.size or any(each.shape != x.shape[:1] for each in columns.values()):
+        shapes = ", ".join(f"`{name}` {each.shape}" for name, each in columns.items())
+        raise FewshotError(
+            f"`embeddings` has shape {x.shape}, {shapes}; they need (n, width), (n,)."
+        )
     _require_sizes(ways, shots, queries, episodes, imbalance)
     if head and compare:
         raise FewshotError("Give `head` or `compare`, not both.")
@@ -112,17 +105,8 @@ def evaluate(
             x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 0.5)
     protocol: trials.Protocol = "unstructured" if groups is None else "within-alphabet"
     unit = "images" if len(kept) == len(x) else "different rows"
-    drawn = trials.draw(
-        data.take(kept),
-        protocol,
-        ways,
-        shots,
-        episodes * ways * queries,
-        seed,
-        unit,
-        queries,
-        imbalance,
-    )
+    count, data = episodes * ways * queries, data.take(kept)
+    drawn = trials.draw(data, protocol, ways, shots, count, seed, queries, imbalance, unit)
     if drawn.left_out:
         log.warning(f"{drawn.left_out:,} classes are left out, for having too few {unit}.")
     drawn = replace(drawn, support=kept[drawn.support], queries=kept[drawn.queries])
@@ -149,19 +133,11 @@ def by_protocol(
     """
     episodes = max(-(-count // (ways * queries)), _MIN_EPISODES)
     _require_sizes(ways, shots, queries, episodes, imbalance)
+    count = episodes * ways * queries
     outcomes: dict[str, Outcome] = {}
     for protocol in trials.protocols(data):
         alphabets = np.array(data.alphabets)[data.labels] if protocol == "within-alphabet" else None
         classes = _classes(np.array(data.class_names)[data.labels], alphabets)
-        drawn = trials.draw(
-            classes,
-            protocol,
-            ways,
-            shots,
-            episodes * ways * queries,
-            seed,
-            queries=queries,
-            imbalance=imbalance,
-        )
+        drawn = trials.draw(classes, protocol, ways, shots, count, seed, queries, imbalance)
         outcomes[protocol] = trials.outcome(compare, embeddings, drawn, head)
     return outcomes

@@ -89,9 +89,9 @@ def draw(
     shots: int,
     trials: int,
     seed: int,
-    unit: str = "images",
     queries: int = 1,
     imbalance: float | None = None,
+    unit: str = "images",
 ) -> Episodes:
     """At least `trials` trials, as episodes with `queries` a way: exactly, or on average.
 
@@ -104,13 +104,8 @@ def draw(
     if sizes.min() < ways:
         nearest = np.where(large, -1, data.counts).argmax()
         purpose = f"{shots} support and {queries} to ask about; without it, too few classes remain"
-        _require(
-            data.counts[nearest],
-            shots + queries,
-            f"Class {data.class_names[nearest]}",
-            unit,
-            purpose,
-        )
+        name = f"Class {data.class_names[nearest]}"
+        _require(data.counts[nearest], shots + queries, name, unit, purpose)
     picked = rng.integers(0, len(sizes), count)
     places = (np.cumsum(sizes) - sizes)[picked, None] + distinct(rng, sizes[picked], ways)
     classes = np.concatenate(pools)[places]
@@ -203,7 +198,7 @@ def over_classes(episodes: Episodes, credit: np.ndarray, rivals: np.ndarray) -> 
         stdtrit(count - 1, 0.975) * spread**0.5 / credit.size,
         mean_and_interval(credit.mean(1))[1],
         # Few images or pairs of classes can agree by luck, and then show no spread at all.
-        _wilson(mean, min(images, count * (count - 1), credit.size)),
+        _wilson(mean, min(int(images), count * (count - 1), credit.size)),
     )
     return Accuracy(mean, float(min(interval, max(mean, 1 - mean))), credit.size)
 

@@ -6,14 +6,12 @@ Values that can be seen are checked on the host, so a compiled loss pays nothing
 from collections.abc import Hashable
 from typing import Any, Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax._runtime.checks import explained
 from fewshot_jax._runtime.fusion import fence
 
 AxisName = Hashable | None
@@ -32,41 +30,32 @@ def floats(name: str, x: ArrayLike) -> Array:
 
 def matrix(name: str, x: ArrayLike) -> Array:
     x = floats(name, x)
-    with explained(
-        lambda: f"`{name}` must have shape (rows, width), but has shape {x.shape}", ValueError
-    ):
-        chex.assert_rank(x, 2)
-        chex.assert_equal(0 in x.shape, False)
+    if x.ndim != 2 or 0 in x.shape:
+        raise ValueError(f"`{name}` must have shape (rows, width), but has shape {x.shape}")
     return x
 
 
-def needing(need: str, **arrays: Array) -> Any:
-    """A block of Chex assertions about these arrays, whose failure names them."""
-
-    def message() -> str:
+def require_shapes(fitting: bool, need: str, **arrays: Array) -> None:
+    if not fitting:
         shapes = " and ".join(f"`{name}` has shape {x.shape}" for name, x in arrays.items())
-        return f"{shapes}, but they must have {need}"
-
-    return explained(message, ValueError)
+        raise ValueError(f"{shapes}, but they must have {need}")
 
 
 def same_shape(**arrays: ArrayLike) -> list[Array]:
     checked = {name: matrix(name, x) for name, x in arrays.items()}
-    with needing("the same shape", **checked):
-        chex.assert_equal_shape(list(checked.values()))
+    require_shapes(len({x.shape for x in checked.values()}) == 1, "the same shape", **checked)
     return list(checked.values())
 
 
 def same_width(**arrays: ArrayLike) -> list[Array]:
     checked = {name: matrix(name, x) for name, x in arrays.items()}
-    with needing("the same width", **checked):
-        chex.assert_equal_shape_suffix(list(checked.values()), 1)
+    require_shapes(len({x.shape[1] for x in checked.values()}) == 1, "the same width", **checked)
     return list(checked.values())
 
 
 def per_row(name: str, values: Array, rows_name: str, rows: Array) -> Array:
-    with needing(f"one entry of `{name}` a row", **{name: values, rows_name: rows}):
-        chex.assert_shape(values, rows.shape[:1])
+    both = {name: values, rows_name: rows}
+    require_shapes(values.shape == rows.shape[:1], f"one entry of `{name}` a row", **both)
     return values
 
 

@@ -1,22 +1,13 @@
 """Distances between all rows of two matrices. Without `b`, between all rows of `a`."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fewshot_jax.losses._arrays import (
-    dot,
-    floats,
-    gram,
-    inner,
-    matrix,
-    needing,
-    safe_sqrt,
-    same_width,
-)
+from fewshot_jax.losses import _arrays
+from fewshot_jax.losses._arrays import dot, floats, gram, inner, matrix, safe_sqrt, same_width
 
 _L1_BLOCK_ELEMENTS = 1 << 22
 
@@ -107,8 +98,8 @@ def pairwise_l1(
     """
     left, right = same_width(a=a, b=a if b is None else b)
     scale = jnp.ones(left.shape[1]) if weights is None else floats("weights", weights)
-    with needing("one weight a column", weights=scale, a=left):
-        chex.assert_shape(scale, left.shape[1:])
+    fitting = scale.shape == left.shape[1:]
+    _arrays.require_shapes(fitting, "one weight a column", weights=scale, a=left)
 
     # A block of rows at a time, recomputed for the gradient: (n, m, k) never exists.
     @jax.checkpoint

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -21,8 +20,7 @@ def siamese_loss(logits: ArrayLike, same: ArrayLike, *, axis_name: AxisName = No
     0.6931
     """
     logits, given = _arrays.floats("logits", logits), _arrays.floats("same", same)
-    with _arrays.needing("the same shape", logits=logits, same=given):
-        chex.assert_equal_shape([logits, given])
+    _arrays.require_shapes(logits.shape == given.shape, "the same shape", logits=logits, same=given)
     each = optax.losses.sigmoid_binary_cross_entropy(logits, _arrays.sameness(same))
     return _arrays.batch_mean(each, axis_name)
 
@@ -67,8 +65,7 @@ def all_pairs_siamese_loss(
     """
     logits, labels = _arrays.labelled_batch(logits, labels, axis_name, "logits")
     need = "shapes (n, n) and (n,)" + ("" if axis_name is None else " over all devices")
-    with _arrays.needing(need, logits=logits, labels=labels):
-        chex.assert_shape(logits, (len(labels), len(labels)))
+    _arrays.require_shapes(logits.shape[1] == len(labels), need, logits=logits, labels=labels)
     each = optax.losses.sigmoid_binary_cross_entropy(logits, labels[:, None] == labels)
     return _balanced(each, each, labels)
 

@@ -32,13 +32,10 @@ def prototypical_loss(
     """
     if (alone := queries is None) != (query_labels is None):
         raise ValueError("`queries` and `query_labels` must be given together")
-    support, queries = _arrays.same_width(
-        support=support, queries=support if queries is None else queries
-    )
-    known, asked = _arrays.class_labels(
-        support_labels=support_labels,
-        query_labels=support_labels if query_labels is None else query_labels,
-    )
+    queries = support if queries is None else queries
+    query_labels = support_labels if query_labels is None else query_labels
+    support, queries = _arrays.same_width(support=support, queries=queries)
+    known, asked = _arrays.class_labels(support_labels=support_labels, query_labels=query_labels)
     _arrays.per_row("support_labels", known, "support", support)
     _arrays.per_row("query_labels", asked, "queries", queries)
     support, known, queries, asked = _arrays.gathered((support, known, queries, asked), axis_name)

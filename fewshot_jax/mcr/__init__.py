@@ -48,15 +48,6 @@ class MaximalCorrelations(NamedTuple):
     shrinkage: float
     slopes: np.ndarray  # (r,) of g on those features; without shrinkage, the correlations
 
-    def first(self, count: int | None) -> "MaximalCorrelations":
-        """Only the `count` most correlated features."""
-        return self._replace(
-            correlations=self.correlations[:count],
-            projection=self.projection[:, :count],
-            g=self.g[:, :count],
-            slopes=self.slopes[:count],
-        )
-
     def label_model(self) -> LabelModel:
         """The best g, in the coordinates of the original features."""
         return LabelModel(self.mean, (self.g * self.slopes) @ self.projection.T, self.prior)
@@ -70,20 +61,19 @@ def _adjusted(squared: np.ndarray, explained: float, dimensions: int) -> np.ndar
     return adjusted * min(1, dimensions * explained / max(adjusted.sum(), 1e-12))
 
 
-def solve(rows: Labelled, choice: Choice) -> MaximalCorrelations:
-    """`maximal_correlations`, for a caller that has further use for the rows and the spectrum."""
+def solve(rows: Labelled, choice: Choice, count: int | None = None) -> MaximalCorrelations:
+    """The first `count` of `maximal_correlations`, for a caller that has the rows and spectrum."""
     spectrum, amount, explained = choice
     cross = spectrum.along(rows.cross) * choice.weights
     left, slopes, right = canonical_pairs(cross, rows.dimensions)
-    projection = spectrum.of_columns(choice.weights[:, None] * right)
     # Shrinking the covariance shrinks its between-class part by the same factor.
     squared = np.minimum((1 - amount) * slopes**2, 1)
     if explained is not None:
         squared = _adjusted(squared, explained, rows.dimensions)
-    g = left / np.sqrt(rows.prior)[:, None]
-    return MaximalCorrelations(
-        np.sqrt(squared), rows.mean, rows.widened(projection), g, rows.prior, amount, slopes
-    )
+    g = left[:, :count] / np.sqrt(rows.prior)[:, None]
+    projection = rows.widened(spectrum.of_columns(choice.weights[:, None] * right[:, :count]))
+    correlations, slopes = np.sqrt(squared[:count]), slopes[:count]
+    return MaximalCorrelations(correlations, rows.mean, projection, g, rows.prior, amount, slopes)
 
 
 def maximal_correlations(
@@ -114,8 +104,8 @@ def best_g(
     >>> best_g([[-1.0], [1.0]], [0, 1], shrinkage=0).g.round(4).tolist()
     [[-1.0], [1.0]]
     """
-    rows = checked(features, labels, sample_weight)
-    return solve(rows, choose(rows, shrinkage)).label_model()
+    found = maximal_correlations(features, labels, shrinkage=shrinkage, sample_weight=sample_weight)
+    return found.label_model()
 
 
 def transferability(

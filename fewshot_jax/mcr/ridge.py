@@ -29,6 +29,12 @@ class Choice(NamedTuple):
     # The share of the targets' variance that is explained on rows left out, where any were.
     explained: float | None = None
 
+    @classmethod
+    def ridge(cls, spectrum: Spectrum, relative: float, explained: float | None = None) -> "Choice":
+        """Σ + ridge · I up to a factor, for a ridge of so many mean eigenvalues."""
+        ridge = relative * spectrum.variances.mean()
+        return cls(spectrum, ridge / (1 + ridge), explained)
+
     @property
     def weights(self) -> np.ndarray:
         """The factor on each of the spectrum's directions that whitens that covariance."""
@@ -110,8 +116,7 @@ def _by_leaving_out(rows: Paired) -> Choice:
     scales, usable = likely_scales(rows), rows.predictable
     spectra = [quick_spectrum(rows.centred, rows.shares, each) for each in scales]
     if not len(usable):
-        ridge = rows.largest_ridge * spectra[0].variances.mean()
-        return Choice(spectra[0], ridge / (1 + ridge))
+        return Choice.ridge(spectra[0], rows.largest_ridge)
 
     count = _ROWS_LEFT_OUT // min(-(-rows.dimensions // _MANY_TARGETS), 4)
     picked = np.random.default_rng(0).permutation(usable)[:count]
@@ -134,8 +139,7 @@ def _by_leaving_out(rows: Paired) -> Choice:
         @ rows.shares[usable]
         for each in (spectrum, none)
     )
-    ridge = min(relative, rows.largest_ridge) * spectrum.variances.mean()
-    return Choice(spectrum, ridge / (1 + ridge), max(1 - error / baseline, 0.0))
+    return Choice.ridge(spectrum, min(relative, rows.largest_ridge), max(1 - error / baseline, 0.0))
 
 
 def require_shrinkage(shrinkage: Any, *names: str) -> None:

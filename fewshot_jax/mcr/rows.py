@@ -1,9 +1,8 @@
 """Weighted rows, checked, centred and in float64; alone, or with the targets to predict."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -38,24 +37,25 @@ class Rows:
         return whole
 
 
-class Paired(Rows, ABC):
+@dataclass(frozen=True)
+class Measured(Rows):
     """Rows with targets of mean zero, which the closed form predicts from them."""
 
-    largest_ridge: ClassVar[float] = np.inf  # to predict with, in mean eigenvalues
+    largest_ridge = np.inf  # to predict with, in mean eigenvalues
+    values: np.ndarray  # (n, m), centred
 
-    @abstractmethod
     def targets(self, picked: np.ndarray) -> np.ndarray:
-        """The targets of these rows."""
+        return self.values[picked]
 
-    @property
-    @abstractmethod
+    @cached_property
     def cross(self) -> np.ndarray:
         """The covariance of the targets with the features."""
+        return self.values.T * self.shares @ self.centred
 
     @property
-    @abstractmethod
     def dimensions(self) -> int:
         """In how many directions the targets can vary."""
+        return int(np.count_nonzero(np.ptp(self.values, axis=0)))
 
     @property
     def predictable(self) -> np.ndarray:
@@ -64,26 +64,8 @@ class Paired(Rows, ABC):
 
 
 @dataclass(frozen=True)
-class Measured(Paired):
-    """The targets are given as numbers."""
-
-    values: np.ndarray  # (n, m), centred
-
-    def targets(self, picked: np.ndarray) -> np.ndarray:
-        return self.values[picked]
-
-    @cached_property
-    def cross(self) -> np.ndarray:
-        return self.values.T * self.shares @ self.centred
-
-    @property
-    def dimensions(self) -> int:
-        return int(np.count_nonzero(np.ptp(self.values, axis=0)))
-
-
-@dataclass(frozen=True)
-class Labelled(Paired):
-    """The targets are the whitened one-hot labels, whose moments need only counting."""
+class Labelled(Rows):
+    """The same where the targets are the whitened one-hot labels, whose moments need only counting."""
 
     # With few rows, leaving one out tilts the prior against its class, which makes huge ridges look
     # best. They tell noise from signal, but predict badly.
@@ -120,6 +102,9 @@ class Labelled(Paired):
         pairs = np.unique(self.groups.numbers * len(self.prior) + self.classes)
         in_two_groups = np.bincount(pairs % len(self.prior)) > 1
         return np.flatnonzero(in_two_groups[self.classes] | (self.groups.observations > 1))
+
+
+Paired = Measured | Labelled
 
 
 def checked_weights(given: Any, count: int, name: str = "sample_weight") -> np.ndarray:
