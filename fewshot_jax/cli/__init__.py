@@ -27,7 +27,7 @@ COMMANDS = {
     "rename": "give a gallery's class another name",
     "audit": "find a gallery's mislabelled examples, copies and weak classes",
     "calibrate": "show a gallery more images like its queries, to refine its confidence",
-    "export": "write a gallery, a classifier or an encoder as a jax.export file",
+    "export": "write a gallery, a classifier or an encoder as one ONNX or jax.export file",
 }
 # Each other command has a file of its own name.
 _SHARED_FILES = {

@@ -15,10 +15,10 @@ from fewshot_jax.errors import FewshotError
 
 @dataclass(frozen=True)
 class Export(Settings):
-    """Write a gallery, a classifier or an encoder as a jax.export file, which needs only JAX."""
+    """Write a gallery, a classifier or an encoder as one file, which runs without this package."""
 
     out: Path
-    """The file to write."""
+    """The file to write: NAME.onnx for ONNX Runtime, or NAME.jax for JAX."""
     source: Annotated[Positional[Path | None], arg(metavar="[GALLERY_OR_MODEL]")] = None
     """A gallery or a classifier, whose answers the file gives."""
     false_accept_rate: float | None = bounded(None, 1e-6, 0.99)
@@ -39,9 +39,13 @@ def run_export(arguments: list[str]) -> None:
     if given.source:
         known = galleries.open_for_answers(given.source, given.model, "float32")
         known.export_answers(given.out, false_accept_rate=given.false_accept_rate)
-        terminal.note(f"Wrote {given.out}, which gives scores, label, confidence, known and names.")
+        model, gives = getattr(known, "model", known), "scores, label, confidence, known and names"
     elif given.false_accept_rate:
         raise FewshotError("--false-accept-rate needs a gallery or a classifier, before the flags.")
     else:
-        load_model(given.model).export(given.out)
-        terminal.note(f"Wrote {given.out}, which gives embeddings.")
+        model, gives = load_model(given.model), "embeddings"
+        model.export(given.out)
+    terminal.note(f"Wrote {given.out}, which gives {gives}.")
+    if model and getattr(model.inputs, "framing", None) in ("whole", "pixels"):
+        side = model.inputs.size
+        terminal.note(f"It takes images of any size, and is fastest if given {side} × {side}.")

@@ -1,4 +1,4 @@
-"""Writing a model or a gallery as one `jax.export` program, which runs without this package."""
+"""Writing a model or a gallery as one file, in ONNX or `jax.export`, which runs without this package."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,62 +18,75 @@ from fewshot_jax.data.images.photos import CENTRE
 from fewshot_jax.data.settings import Preprocessing
 from fewshot_jax.errors import FewshotError
 
-_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
-Encoder = tuple[Callable[[Array], Array], Any]  # with the shapes that it takes
+_JAX_SUFFIXES = ("", ".jax", ".jaxexport", ".export", ".exported", ".bin")
+_PLATFORMS = "cpu", "cuda", "tpu"
 # From embeddings to each class's score, and the best one's number, confidence and `known`.
 Answer = Callable[[Any], tuple[Any, Any, Any, Any]]
 
 
-def _framed(image: Array, size: int, framing: str) -> Array:
-    """What `prepare_one` does with Pillow, for an image whose sides are symbols."""
-    sides, x = jnp.array(image.shape[:2], jnp.float32), image.astype(jnp.float32)
+class Program(NamedTuple):
+    function: Callable[[Any], Any]
+    takes: Any  # the shapes of its inputs
+    about: dict[str, str]  # for a format that has metadata
+
+
+def _framed(images: Array, size: int, framing: str) -> Array:
+    """What `prepare_one` does with Pillow, for images whose sides are symbols.
+
+    Under "whole" and "pixels", it leaves an image of `size` pixels a side as it is.
+    """
+    sides, x = jnp.array(images.shape[1:3], jnp.float32), images.astype(jnp.float32)
     method = "linear" if framing == "pixels" else "cubic"
+
+    def resized(image: Array, scale: Array) -> Array:
+        shape, shift = (size, size, image.shape[2]), (size - scale * sides) / 2
+        return jax.image.scale_and_translate(image, shape, (0, 1), scale, shift, method)
+
     if framing != "photo":
-        scale, backdrop = size / sides, jnp.zeros(())
+        x = jax.vmap(resized, (0, None))(x, size / sides)
     else:
-        corners = jnp.stack([x[0, 0], x[0, -1], x[-1, 0], x[-1, -1]])
-        shown = jnp.where((corners == corners[0]).all(), sides.max(), CENTRE * sides.min())
-        scale, backdrop = jnp.full(2, size / shown), corners[0]
-    shape, shift = (size, size, x.shape[2]), (size - scale * sides) / 2
-    x = jax.image.scale_and_translate(x - backdrop, shape, (0, 1), scale, shift, method)
-    return jnp.round(x + backdrop).clip(0, 255)
+        corners = jnp.stack([x[:, down, across] for down in (0, -1) for across in (0, -1)], 1)
+        plain, backdrop = (corners == corners[:, :1]).all((1, 2)), x[:, :1, :1]
+        shown = jnp.where(plain, sides.max(), CENTRE * sides.min())[:, None].repeat(2, 1)
+        x = jax.vmap(resized)(x - backdrop, size / shown) + backdrop
+    return jnp.round(x).clip(0, 255)
 
 
-def of_model(model: Any) -> Encoder:
+def of_model(model: Any) -> Program:
     """From pixels of any size; where ink is redrawn, and for `train`'s models, from `prepare`'s."""
-    if model.backbone:
+    if isinstance(model.inputs, Preprocessing):  # The commands' networks have a precision.
         model = replace(model, network=model.network.clone(precision="float32"))
     embed = partial(model.program, (model.variables, model.head_arrays.get("whitening")))
     style, (count, *sides) = model.inputs, jax.export.symbolic_shape("n, height, width")
     if not isinstance(style, Preprocessing) or style.redraws:
         nothing = model.prepare([]) if isinstance(style, Preprocessing) else style.empty()
-        return embed, jax.tree.map(lambda x: _with_rows(count, x), nothing)
-
-    def frame_and_embed(images: Array) -> Array:
-        return embed(jax.vmap(lambda image: _framed(image, style.size, style.framing))(images))
-
-    return frame_and_embed, jax.ShapeDtypeStruct((count, *sides, style.channels), np.uint8)
+        return Program(embed, jax.tree.map(lambda x: _with_rows(count, x), nothing), {})
+    return Program(
+        lambda images: embed(_framed(images, style.size, style.framing)),
+        jax.ShapeDtypeStruct((count, *sides, style.channels), np.uint8),
+        {"size": str(style.size), "framing": style.framing},
+    )
 
 
 def _with_rows(count: Any, x: np.ndarray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
 
 
-def of_vectors(width: int) -> Encoder:
+def of_vectors(width: int) -> Program:
     shape = *jax.export.symbolic_shape("n"), width
-    return lambda vectors: vectors, jax.ShapeDtypeStruct(shape, np.float32)
+    return Program(lambda vectors: vectors, jax.ShapeDtypeStruct(shape, np.float32), {})
 
 
-def answering(encoder: Encoder, answer: Answer, names: Sequence[Any]) -> Encoder:
-    embed, takes = encoder
-    text = np.frombuffer(json.dumps(list(names)).encode(), np.uint8)  # The format has no strings.
+def answering(encoder: Program, answer: Answer, names: Sequence[Any]) -> Program:
+    text = json.dumps(list(names))
+    as_bytes = np.frombuffer(text.encode(), np.uint8)  # JAX has no strings.
 
-    def answers(inputs: Array) -> Any:
-        found = answer(embed(inputs))
+    def answers(inputs: Any) -> Any:
+        found = answer(encoder.function(inputs))
         keys = "scores", "label", "confidence", "known"
-        return dict(zip(keys, found, strict=True), names=jnp.asarray(text))
+        return dict(zip(keys, found, strict=True), names=jnp.asarray(as_bytes))
 
-    return answers, takes
+    return Program(answers, encoder.takes, encoder.about | {"names": text})
 
 
 def _is_export(path: Path) -> bool:
@@ -84,19 +97,25 @@ def _is_export(path: Path) -> bool:
     return True
 
 
-def write(path: str | os.PathLike[str], program: Encoder) -> None:
+def write(path: str | os.PathLike[str], program: Program) -> None:
+    """As ONNX if the name ends in .onnx, and otherwise as a `jax.export` file."""
     path = Path(path)
-    if path.suffix.lower() not in _SUFFIXES:
+    if path.suffix.lower() not in (".onnx", *_JAX_SUFFIXES):
         raise FewshotError(
-            f"An export is a jax.export file, not {path.suffix}: name it {path.stem}.jax."
+            f"An export is no {path.suffix} file: name it {path.stem}.onnx or {path.stem}.jax."
         )
-    storage.require_replaceable(path, "jax.export file", _is_export)
-    function, takes = program
-    platforms = "cpu", "cuda", "tpu"
     try:
         # Accelerators would otherwise multiply float32 at a lower precision.
         with jax.default_matmul_precision("highest"):
-            exported = jax.export.export(jax.jit(function), platforms=platforms)(takes)
-    except jax.core.InconclusiveDimensionOperation as error:
+            if path.suffix.lower() == ".onnx":
+                from fewshot_jax.embedding import onnx_file
+
+                storage.require_replaceable(path, "fewshot-jax ONNX file", onnx_file.is_ours)
+                content = onnx_file.serialized(*program)
+            else:
+                storage.require_replaceable(path, "jax.export file", _is_export)
+                export = jax.export.export(jax.jit(program.function), platforms=_PLATFORMS)
+                content = bytes(export(program.takes).serialize())
+    except jax.errors.InconclusiveDimensionOperation as error:
         raise FewshotError(f"The module cannot be traced for any batch size: {error}") from error
-    storage.write_atomically(path, bytes(exported.serialize()))
+    storage.write_atomically(path, content)

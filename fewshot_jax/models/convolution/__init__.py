@@ -109,19 +109,21 @@ def with_fast_layers(function: Callable[[], Any]) -> Any:
     if not backend.is_cpu():
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
+    outputs = jaxpr_as_fun(rewritten(program, _replacement))()
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _rewritten(program: Any) -> Any:
+def rewritten(program: Any, replacement: Callable[[Any], Callable[..., Array] | None]) -> Any:
+    """A traced program, with the functions that `replacement` gives in place of its operations."""
     if isinstance(program, ClosedJaxpr) and program.jaxpr is not program:  # Before JAX 0.12.
-        return program.replace(jaxpr=_rewritten(program.jaxpr))
+        return program.replace(jaxpr=rewritten(program.jaxpr, replacement))
     equations = []
     for equation in program.eqns:
-        if faster := _replacement(equation):
-            [call] = jax.make_jaxpr(jax.jit(faster))(*(x.aval for x in equation.invars)).eqns
+        if other := replacement(equation):
+            [call] = jax.make_jaxpr(jax.jit(other))(*(x.aval for x in equation.invars)).eqns
             equation = call.replace(invars=equation.invars, outvars=equation.outvars)
         elif "jaxpr" in equation.params and "mesh" not in equation.params:  # jit, remat or scan
-            inner = _rewritten(equation.params["jaxpr"])
+            inner = rewritten(equation.params["jaxpr"], replacement)
             equation = equation.replace(params=equation.params | {"jaxpr": inner})
         equations.append(equation)
     return program.replace(eqns=equations)
