@@ -1,5 +1,5 @@
 # `make TARGET ARGS="--flag value"` passes flags on.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from fewshot_jax.recipes.settings import MCRRecipe, Recipe
 from fewshot_jax.reporting.plots import Line
 from fewshot_jax.reporting.tables import Table
 
-Item = TypeVar("Item")
 Record = dict[str, Any]
 Outputs = dict[str, Table | bytes]  # by name: tables for the docs' markers, and PNG figures
 RESULTS = Path(__file__).with_name("results")
@@ -55,11 +54,11 @@ class Lab:
     def results(self) -> Path:
         return Path("runs/smoke/results") if self.smoke else RESULTS
 
-    def without_running(self) -> "Lab":
+    def without_running(self) -> Lab:
         """For an experiment whose data is not here: what is stored is still shown."""
         return replace(self, only="")
 
-    def some(self, items: Sequence[Item]) -> Sequence[Item]:
+    def some[Item](self, items: Sequence[Item]) -> Sequence[Item]:
         """All of them, or two in a smoke run."""
         return items[:2] if self.smoke else items
 

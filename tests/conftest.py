@@ -1,7 +1,6 @@
 import gc
 import os
 import socket
-from importlib.metadata import version
 
 # Before JAX starts: every test in this process runs on four devices.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -9,8 +8,6 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
 os.environ["FEWSHOT_CACHE_MB"] = "0"  # A test that embeds twice then compares two real runs.
 if not os.environ.get("FEWSHOT_TEST_BACKBONE"):
     os.environ["HF_HUB_OFFLINE"] = "1"
-if version("jaxlib").startswith("0.10."):  # A third less compiling; later versions lack the flag.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import numpy as np

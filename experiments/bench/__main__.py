@@ -27,8 +27,6 @@ class Flags:
 
     peers: Path
     """The Python of the peers' environment."""
-    newest: Path | None = None
-    """The Python of an environment with this library and the newest JAX, for more rows."""
     only: str = ""
     """A regular expression: run the cases whose "group: name" it is found in."""
     publish: bool = False
@@ -88,7 +86,7 @@ def main() -> None:
     results = json.loads(path.read_text()) if flags.publish and path.exists() else {}
     terminal.note(f"{machine}; JAX {version('jax')}")
     with tempfile.TemporaryDirectory() as scratch:
-        for case in cases(flags.peers, flags.newest, Path(scratch)):
+        for case in cases(flags.peers, Path(scratch)):
             if re.search(flags.only, f"{case.group}: {case.name}"):
                 found = results.setdefault(case.group, {})[case.name] = measure(case)
                 terminal.note("  ".join(table(case.group, {case.name: found}).rows[0]))

@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.bench import estimators, inputs
+from experiments.bench import estimators, inputs, piles
 from experiments.bench.contenders import (
     SHORT_ONESHOT_STEPS,
     Contender,
@@ -49,7 +49,7 @@ def _worker(python: Any, module: str, **request: Any) -> Contender:
     return lambda _: work(python, module, **request)
 
 
-def _photographs(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
+def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
     @cache
     def exported() -> Path:
         work(peers, "peer_photos", work="to_onnx", folder=scratch)
@@ -60,15 +60,12 @@ def _photographs(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Ca
         process([*command, inputs.photographs(scratch, 16)])
 
     def ours(
-        size: tuple[int, ...],
-        precision: str = "fastest",
-        python: Any = sys.executable,
-        backbone: str = "dinov2-small",
+        size: tuple[int, ...], precision: str = "fastest", backbone: str = "dinov2-small"
     ) -> Contender:
         def run(_: int) -> Sample:
             flags = "--format", "json", "--precision", precision
             gallery = inputs.photo_gallery(scratch, f"facebook/{backbone}")
-            command = python, "-m", "fewshot_jax", "predict", *flags, gallery
+            command = sys.executable, "-m", "fewshot_jax", "predict", *flags, gallery
             warm_up(*command)  # That fills the cache of compiled programs.
             return process([*command, inputs.photographs(scratch, *size)])[0]
 
@@ -92,10 +89,8 @@ def _photographs(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Ca
             "ONNX Runtime": peer(size, "float32.onnx"),
         }
         yield case(f"{title}, default", ours(size), fastest)
-        if newest:
-            yield case(f"{title}, default, newest JAX", ours(size, python=newest), fastest)
-            quantized = {"ONNX Runtime, int8": peer(size, "int8.onnx")}
-            yield case(f"{title}, int8, newest JAX", ours(size, "int8", newest), quantized)
+        quantized = {"ONNX Runtime, int8": peer(size, "int8.onnx")}
+        yield case(f"{title}, int8", ours(size, "int8"), quantized)
     for backbone in ("dinov2-with-registers-small", "dinov2-base"):
         yield Case(
             "photographs", f"1,000 small, `{backbone}`", ours((1000,), backbone=backbone), {}
@@ -130,15 +125,15 @@ def _pairs(peers: Path, scratch: Path) -> Iterator[Case]:
         yield Case("pairs", *contest, rounds=_ROUNDS)
 
 
-def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
-    def against_torch(group: str, title: str, python: Any = sys.executable, **request: Any) -> Case:
+def cases(peers: Path, scratch: Path) -> Iterator[Case]:
+    def against_torch(group: str, title: str, **request: Any) -> Case:
         peer = (
             "pytorch-metric-learning" if group == "losses" and "H-score" not in title else "PyTorch"
         )
         contenders = {peer: _worker(peers, "peer_torch", **request)}
         if request.get("name") in ("paper", "koch") and not title.endswith(")"):
             contenders["Keras"] = _worker(peers, "peer_keras", **request)
-        return Case(group, title, _worker(python, "ours", **request), contenders)
+        return Case(group, title, _worker(sys.executable, "ours", **request), contenders)
 
     untuned = {"koch": (24, 90), "paper": (100, 36), "fast": (96, 40)}
     for name, (batch, side) in untuned.items():
@@ -149,8 +144,6 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
             "steps", f"`{name}` (batch {batch}, {side} px)", **step, batch_size=batch, size=side
         )
         yield against_torch("steps", f"`{name}` (in a notebook)", **step, notebook=True)
-        if newest:
-            yield against_torch("steps", f"`{name}` (newest JAX)", newest, **step)
 
     alone = {"one process": _worker(sys.executable, "ours", work="loop", name="paper")}
     yield Case(
@@ -163,12 +156,10 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
     for name, title in (("MCR best", "`best`, train-mcr"), ("best", "`best`, train-siamese")):
         yield Case("steps", title, _worker(sys.executable, "ours", work="step", name=name), {})
 
-    for title, interpreter in {"": sys.executable, ", newest JAX": newest}.items():
-        fenced, fused = (
-            _worker(interpreter, "ours", work="step", name="fast", fences=f) for f in (True, False)
-        )
-        if interpreter:
-            yield Case("steps", f"`fast`, fenced{title}", fenced, {"with no fences": fused})
+    fenced, fused = (
+        _worker(sys.executable, "ours", work="step", name="fast", fences=f) for f in (True, False)
+    )
+    yield Case("steps", "`fast`, fenced", fenced, {"with no fences": fused})
 
     for name in ("CNN", "MLP", "wide MLP"):
         title = f"`train`, a stock {name}"
@@ -266,7 +257,7 @@ def cases(peers: Path, newest: Path | None, scratch: Path) -> Iterator[Case]:
             )
 
     yield from (Case("galleries", *contest) for contest in piles.contests(scratch))
-    yield from _photographs(peers, newest, scratch)
+    yield from _photographs(peers, scratch)
 
     for count in (60_000, 600_000):
         streamed, resident = (

@@ -18,13 +18,10 @@ def fastest_type() -> str:
     """The narrowest type that the devices multiply themselves. Any other is slower than float32."""
     if is_cpu():
         info = Path("/proc/cpuinfo")
-        native = info.exists() and "avx512_bf16" in info.read_text()
-        if native and jax.__version_info__ >= (0, 12):  # Older versions multiply int8 slowly.
-            return "int8"
-    else:
-        # NVIDIA's have it from compute capability 8, AMD's from gfx908, and every TPU has it.
-        capability = str(getattr(jax.devices()[0], "compute_capability", ""))
-        native = not capability.startswith(("5.", "6.", "7.", "gfx900", "gfx906", "gfx10"))
+        return "int8" if info.exists() and "avx512_bf16" in info.read_text() else "float32"
+    # NVIDIA's have it from compute capability 8, AMD's from gfx908, and every TPU has it.
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    native = not capability.startswith(("5.", "6.", "7.", "gfx900", "gfx906", "gfx10"))
     return "bfloat16" if native else "float32"
 
 

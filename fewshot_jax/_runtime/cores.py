@@ -5,9 +5,8 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-Result = TypeVar("Result")
 _FEW = 2  # A network keeps this many cores busy by itself.
 _ITEMS_A_WORKER = 64  # in hand at once
 _MIN_FOR_PROCESSES = 256  # They take a second to start.
@@ -23,12 +22,12 @@ def count() -> int:
     return joblib.cpu_count()
 
 
-def _from(folder: Path, function: Callable[[Any], Result], item: Any) -> Result:
+def _from[Result](folder: Path, function: Callable[[Any], Result], item: Any) -> Result:
     os.chdir(folder)  # A worker outlives the call that started it, and paths may be relative.
     return function(item)
 
 
-def each(
+def each[Result](
     function: Callable[[Any], Result], items: Sequence[Any], threads: bool
 ) -> Iterator[Result]:
     """`map`, on every core.

@@ -13,15 +13,7 @@ from fewshot_jax._runtime import backend
 
 def fence(x: Array) -> Array:
     """The identity, with `x` written to memory."""
-    if not backend.is_cpu() or not isinstance(x.size, int):
-        return x
-    if jax.__version_info__ >= (0, 12):
-        return jax.lax.optimization_barrier(x)
-    from jax.experimental.xla_metadata import set_xla_metadata
-
-    # Older versions drop barriers before they fuse; a call that may not be inlined stays.
-    with set_xla_metadata(inlineable="false"):
-        return jax.jit(jax.lax.optimization_barrier)(x)
+    return jax.lax.optimization_barrier(x) if backend.is_cpu() and isinstance(x.size, int) else x
 
 
 @jax.custom_vjp

@@ -155,7 +155,7 @@ def metadata(path: Path) -> dict[str, str]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return file.metadata() or {}
-    except (safetensors.SafetensorError, OSError):
+    except safetensors.SafetensorError, OSError:
         return {}
 
 

@@ -4,16 +4,14 @@ A command's flags are a dataclass, whose docstrings are its `--help`.
 """
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
 from fewshot_jax.reporting.tables import Table
 
-Flags = TypeVar("Flags")
 
-
-def parse(kind: type[Flags], command: str, arguments: list[str], **options: Any) -> Flags:
+def parse[Flags](kind: type[Flags], command: str, arguments: list[str], **options: Any) -> Flags:
     config = (tyro.conf.OmitArgPrefixes, tyro.conf.AvoidSubcommands, tyro.conf.DisallowNone)
     return tyro.cli(kind, prog=f"fewshot {command}", args=arguments, config=config, **options)
 

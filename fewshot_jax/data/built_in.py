@@ -27,7 +27,7 @@ def _cached(name: str, preprocessing: Preprocessing, build: Callable[[], Dataset
             header, arrays = storage.load(path, "data cache")
             alphabets = header["alphabets"] and tuple(header["alphabets"])
             return Dataset(class_names=tuple(header["class_names"]), alphabets=alphabets, **arrays)
-        except (FewshotError, OSError):
+        except FewshotError, OSError:
             log.warning(f"The data cache {path} cannot be read; building it again.")
     data = build()
     columns = {"images": data.images, "labels": data.labels, "drawers": data.drawers}

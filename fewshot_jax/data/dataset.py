@@ -101,7 +101,7 @@ class Dataset:
         """Each image once."""
         return self.where(self.originals() == np.arange(len(self)))
 
-    def apart_from(self, other: "Dataset") -> Self:
+    def apart_from(self, other: Dataset) -> Self:
         """Without copies of `other`'s images."""
         if self.identities is None or other.identities is None:
             return self

@@ -1,4 +1,4 @@
-"""Writing a model or a gallery as one file, in ONNX or `jax.export`, which runs without this package."""
+"""Writing a model or a gallery as one ONNX or `jax.export` file, to run without this package."""
 
 import json
 import os

@@ -16,15 +16,13 @@ from fewshot_jax.errors import FewshotError
 from fewshot_jax.models.convolution import rewritten
 
 try:
-    import flax.nnx  # noqa: F401  (without it, jax2onnx fails late and obscurely)
     import jax2onnx
     import onnx
     import onnxruntime
     from onnxscript import optimizer
 except ImportError as error:
     raise FewshotError(
-        "Writing ONNX needs the onnx extra, and JAX 0.10 to 0.12.1. To get both, run: "
-        f"pip install 'fewshot-jax[onnx]' ({error})"
+        f"Writing ONNX needs the onnx extra. In a clone, run: pip install '.[onnx]' ({error})"
     ) from error
 
 for _library in ("jax2onnx", "onnx_ir"):  # They warn of plugins and passes that we do not need.
@@ -43,7 +41,9 @@ def _padded(x: Array, value: Any, padding_config: Any) -> Array:
     return x
 
 
-def _max_pooled(x: Array, window_dimensions: Any, window_strides: Any, padding: Any, **_: Any) -> Array:
+def _max_pooled(
+    x: Array, window_dimensions: Any, window_strides: Any, padding: Any, **_: Any
+) -> Array:
     x = _padded(x, -np.inf, [(*ends, 0) for ends in padding])
     for axis, (size, stride) in enumerate(zip(window_dimensions, window_strides, strict=True)):
         reach = x.shape[axis] - size + 1
@@ -68,7 +68,9 @@ def _require_same_outputs(content: bytes, function: Callable[..., Any], takes: A
     rng = np.random.default_rng(0)
 
     def noise(like: Any) -> np.ndarray:
-        shape = [side if isinstance(side, int) else 5 + axis for axis, side in enumerate(like.shape)]
+        shape = [
+            side if isinstance(side, int) else 5 + axis for axis, side in enumerate(like.shape)
+        ]
         return rng.uniform(0, 256 if like.dtype == np.uint8 else 2, shape).astype(like.dtype)
 
     inputs, session = jax.tree.map(noise, takes), onnxruntime.InferenceSession(content)

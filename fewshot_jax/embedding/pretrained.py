@@ -41,7 +41,7 @@ def is_folder(path: Path) -> bool:
     """Whether this holds a model in the hub's form. A run's folder has the same two file names."""
     try:
         return "model_type" in json.loads((path / _CONFIG).read_bytes())
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return False
 
 

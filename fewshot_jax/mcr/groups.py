@@ -23,7 +23,7 @@ class Groups(NamedTuple):
     observations: np.ndarray  # (n,) how many each row counts for; a group's rows share one
     given: bool  # by the caller, so that the rows of a group may differ
 
-    def take(self, rows: np.ndarray) -> "Groups":
+    def take(self, rows: np.ndarray) -> Groups:
         """The groups of these rows, which must not divide a group."""
         return Groups(self.numbers[rows], self.observations[rows], self.given)
 

@@ -30,7 +30,7 @@ class Choice(NamedTuple):
     explained: float | None = None
 
     @classmethod
-    def ridge(cls, spectrum: Spectrum, relative: float, explained: float | None = None) -> "Choice":
+    def ridge(cls, spectrum: Spectrum, relative: float, explained: float | None = None) -> Choice:
         """Σ + ridge · I up to a factor, for a ridge of so many mean eigenvalues."""
         ridge = relative * spectrum.variances.mean()
         return cls(spectrum, ridge / (1 + ridge), explained)

@@ -65,7 +65,7 @@ class Measured(Rows):
 
 @dataclass(frozen=True)
 class Labelled(Rows):
-    """The same where the targets are the whitened one-hot labels, whose moments need only counting."""
+    """Rows whose targets are the whitened one-hot labels, so that moments need only counting."""
 
     # With few rows, leaving one out tilts the prior against its class, which makes huge ridges look
     # best. They tell noise from signal, but predict badly.

@@ -122,7 +122,7 @@ def in_mode(module: Any, run: Callable[..., Any], *inputs: Any, train: bool, **o
     def call() -> Any:
         try:
             return run(*inputs, **options)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             if not mode:
                 raise
             # `nn.remat` and `nn.jit` may know a static switch only by its position.

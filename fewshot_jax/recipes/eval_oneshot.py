@@ -38,7 +38,7 @@ class _Embedded(NamedTuple):
     raw: Dataset
     embeddings: np.ndarray
 
-    def only(self, classes: np.ndarray) -> "_Embedded":
+    def only(self, classes: np.ndarray) -> _Embedded:
         return _Embedded(self.raw.only(classes), self.embeddings[classes[self.raw.labels]])
 
     @property

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.fusion import fence
 
 AXIS = "devices"
-Tree = TypeVar("Tree")
 
 
 def is_primary() -> bool:
@@ -49,7 +48,7 @@ def all_rows(x: Array) -> Array:
 all_rows.defvjp(lambda x: (all_rows(x), None), lambda _, g: (jax.device_count() * device_rows(g),))
 
 
-def _mean(tree: Tree) -> Tree:
+def _mean[Tree](tree: Tree) -> Tree:
     if jax.process_count() == 1:
         return jax.lax.pmean(tree, AXIS)
     # Between hosts, even the smallest exchange is slow, so all the arrays go as one.
@@ -59,7 +58,7 @@ def _mean(tree: Tree) -> Tree:
 
 
 @jax.custom_vjp
-def with_mean_gradient(params: Tree) -> Tree:
+def with_mean_gradient[Tree](params: Tree) -> Tree:
     """Inside a mapped function: the identity, whose gradient is the mean of all devices'."""
     return params
 
@@ -72,12 +71,12 @@ def _placer() -> Callable[..., Any]:
     return jax.pmap(lambda x, _: x, AXIS, in_axes=(None, 0), out_axes=None)
 
 
-def replicate(tree: Tree) -> Tree:
+def replicate[Tree](tree: Tree) -> Tree:
     """A copy on every device, placed as `parallel` returns it, so that it compiles once."""
     return _placer()(tree, np.zeros(jax.local_device_count(), np.int32))
 
 
-def snapshot(tree: Tree) -> Tree:
+def snapshot[Tree](tree: Tree) -> Tree:
     """A copy of replicated arrays that outlives the next step, and stays on an accelerator."""
     if backend.is_cpu():
         return jax.tree.map(np.array, tree)
@@ -96,12 +95,12 @@ def mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), (AXIS,))
 
 
-def split_rows(tree: Tree) -> Tree:
+def split_rows[Tree](tree: Tree) -> Tree:
     """Inside a `partitioned` function: keep each row on one device."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec(AXIS)))
 
 
-def everywhere(tree: Tree) -> Tree:
+def everywhere[Tree](tree: Tree) -> Tree:
     """Inside a `partitioned` function: keep a whole copy on every device."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh(), PartitionSpec()))
 
@@ -130,5 +129,5 @@ def any_host(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(0).tolist()
 
 
-def from_primary(tree: Tree) -> Tree:
+def from_primary[Tree](tree: Tree) -> Tree:
     return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)

@@ -195,7 +195,7 @@ def _clear_false_start(folder: Path) -> None:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         ours = "command" in config and config["format_version"] <= storage.FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return
     # The settings go last: they are what marks the rest as ours.
     for name in [*names - {"config.json"}, "config.json"] if ours else ():

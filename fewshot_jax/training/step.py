@@ -57,7 +57,7 @@ class Weights(NamedTuple):
         return {"params": self.head, **self.others["head"]}
 
     @classmethod
-    def of(cls, variables: Any, loss_variables: Any) -> "Weights":
+    def of(cls, variables: Any, loss_variables: Any) -> Weights:
         def lasting(tree: Any) -> bool:  # What `sow` collects is a tuple that only grows.
             nodes = jax.tree.leaves(tree, lambda node: isinstance(node, tuple))
             return not any(isinstance(node, tuple) for node in nodes)
@@ -80,7 +80,7 @@ class Weights(NamedTuple):
         """What the optimiser sees: the module's own tree, unless the loss learns too."""
         return {"encoder": self.encoder, "head": self.head} if self.head else self.encoder
 
-    def with_trained(self, params: Any) -> "Weights":
+    def with_trained(self, params: Any) -> Weights:
         return self._replace(**params) if self.head else self._replace(encoder=params)
 
 

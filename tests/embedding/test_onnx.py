@@ -41,7 +41,6 @@ file.write_bytes(pickle.dumps((found, session.get_modelmeta().custom_metadata_ma
 
 @pytest.fixture(autouse=True)
 def _with_the_tiny_backbone(monkeypatch):
-    pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.setenv("FEWSHOT_MODELS", str(FORMATS / "2/backbones"))
 
 
@@ -127,7 +126,9 @@ class Pooled(nn.Module):
         return nn.Dense(3)(x) + nn.RNN(nn.GRUCell(3))(inputs["series"])[:, -1]
 
 
-def test_a_model_from_train_takes_named_arrays_and_is_checked_before_it_replaces_a_file(monkeypatch):
+def test_a_model_from_train_takes_named_arrays_and_is_checked_before_it_replaces_a_file(
+    monkeypatch,
+):
     rng = np.random.default_rng(0)
     shapes = {"image": (8, 6, 7, 1), "series": (8, 4, 2)}
     rows = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -157,11 +158,10 @@ def test_no_other_file_is_replaced():
         assert Path("x.onnx").read_bytes() == content
 
 
-@pytest.mark.parametrize("missing", ["jax2onnx", "flax.nnx"])
-def test_without_the_extra_the_message_says_what_to_install(fewshot, monkeypatch, missing):
-    monkeypatch.setitem(sys.modules, missing, None)
+def test_without_the_extra_the_message_says_what_to_install(fewshot, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax2onnx", None)
     monkeypatch.delitem(sys.modules, "fewshot_jax.embedding.onnx_file", raising=False)
     monkeypatch.delattr(fewshot_jax.embedding, "onnx_file", raising=False)
     done = fewshot("export", FORMATS / "2/vectors.gallery", "--out x.onnx")
-    assert done.status == 1 and "pip install 'fewshot-jax[onnx]'" in done.err
+    assert done.status == 1 and "pip install '.[onnx]'" in done.err
     assert not Path("x.onnx").exists()

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 from fewshot_jax import FewshotError, Gallery, load_model, train
 from tests.training.test_train import X, Y, interrupted_once, squares
-
-nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 
 
 class Gain(nnx.Param):

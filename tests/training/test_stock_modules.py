@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 from fewshot_jax import FewshotError, Gallery, load_model, train
@@ -206,7 +207,6 @@ def test_a_module_whose_embedding_depends_on_the_batch_is_refused(module):
 
 
 def test_an_nnx_module_trains_and_infers_in_their_own_modes():
-    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 
     class Network(nnx.Module):
         def __init__(self, rngs):

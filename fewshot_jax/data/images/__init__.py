@@ -19,7 +19,6 @@ from fewshot_jax.errors import FewshotError
 _DECODED_SIDE = 1024
 _BATCH, _ONE = "(n, height, width[, channels])", "(height, width[, channels])"
 
-Result = TypeVar("Result")
 ImageLike = decoding.Encoded | np.ndarray | Image.Image
 
 
@@ -161,7 +160,9 @@ def require_scale(images: Sequence[ImageLike] | np.ndarray, white: float | None)
             raise _unusable(array, _BATCH if array is images else _ONE)
 
 
-def _attempt(function: Callable[[Any], Result], numbered: tuple[Any, Any]) -> Result | FewshotError:
+def _attempt[Result](
+    function: Callable[[Any], Result], numbered: tuple[Any, Any]
+) -> Result | FewshotError:
     try:
         with naming(*numbered):
             return function(numbered[0])
@@ -169,7 +170,7 @@ def _attempt(function: Callable[[Any], Result], numbered: tuple[Any, Any]) -> Re
         return error
 
 
-def attempts(
+def attempts[Result](
     function: Callable[[Any], Result], items: Any, threads: bool, numbers: Any = None
 ) -> Iterator[Result | FewshotError]:
     """`function` of each image in turn, or the error that names it. Other cores work ahead."""
@@ -180,7 +181,7 @@ def attempts(
     return map(partial(_attempt, function), numbered)
 
 
-def unless_failed(results: Iterable[Result | FewshotError]) -> Iterator[Result]:
+def unless_failed[Result](results: Iterable[Result | FewshotError]) -> Iterator[Result]:
     for result in results:
         if isinstance(result, FewshotError):
             raise result

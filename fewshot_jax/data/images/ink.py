@@ -88,7 +88,11 @@ def _drawing_among_specks(mask: np.ndarray) -> tuple[slice, ...] | None:
         gaps = np.maximum(starts - high, low - stops).max(1)
         near = gaps <= _SPECK_DISTANCE * (high - low).max()
         if (near == kept).all():
-            return None if near.all() else tuple(map(slice, np.maximum(low - 1, 0), high + 1))
+            return (
+                None
+                if near.all()
+                else tuple(map(slice, np.maximum(low - 1, 0), high + 1, strict=True))
+            )
         kept = near
 
 

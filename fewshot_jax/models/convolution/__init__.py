@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -115,8 +115,6 @@ def with_fast_layers(function: Callable[[], Any]) -> Any:
 
 def rewritten(program: Any, replacement: Callable[[Any], Callable[..., Array] | None]) -> Any:
     """A traced program, with the functions that `replacement` gives in place of its operations."""
-    if isinstance(program, ClosedJaxpr) and program.jaxpr is not program:  # Before JAX 0.12.
-        return program.replace(jaxpr=rewritten(program.jaxpr, replacement))
     equations = []
     for equation in program.eqns:
         if other := replacement(equation):
