@@ -97,7 +97,7 @@ def simpler_answers(x: np.ndarray, classes: np.ndarray, queries: np.ndarray) -> 
     return [
         classes[(queries @ x.T).argmax(1)],
         (queries @ means.T / np.linalg.norm(means, axis=1)).argmax(1),
-        LogisticRegression(C=100, max_iter=1000).fit(x, classes).predict(queries),
+        LogisticRegression(alpha=0.01, max_iter=1000).fit(x, classes).predict(queries),
     ]
 
 

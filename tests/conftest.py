@@ -6,6 +6,10 @@ import socket
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PLATFORMS"] = os.environ.get("FEWSHOT_TEST_PLATFORM", "cpu")
 os.environ["FEWSHOT_CACHE_MB"] = "0"  # A test that embeds twice then compares two real runs.
+# The models here are tiny, so compiling takes longer than running, in child processes too.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Each test process has a core. NumPy's threads would spin while they wait for the other's.
+os.environ["OMP_NUM_THREADS"] = "1"
 if not os.environ.get("FEWSHOT_TEST_BACKBONE"):
     os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -16,8 +20,6 @@ from hypothesis import settings
 
 from tests import support
 
-# The models here are tiny, so compiling takes longer than running.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 gc.set_threshold(50_000)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=12, database=None)

@@ -36,7 +36,7 @@ def test_prototypes_matching_and_ridge_against_their_formulas():
 
 @pytest.mark.parametrize("alpha", [1, 0.1])
 def test_logistic_reaches_scikit_learns_optimum(alpha):
-    peer = LogisticRegression(C=1 / alpha, tol=1e-10, max_iter=5000).fit(SUPPORT, LABELS)
+    peer = LogisticRegression(alpha=alpha, tol=1e-10, max_iter=5000).fit(SUPPORT, LABELS)
     found = softmax(logits(episodic.logistic, alpha=alpha), 1)
     assert_allclose(found, peer.predict_proba(QUERIES), atol=0.01)
 

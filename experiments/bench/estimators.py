@@ -42,7 +42,8 @@ def pair(rows: int, peer: bool) -> dict[str, Any]:
 
     rng = np.random.default_rng(0)
     shared = rng.normal(size=(rows + _NEW_ROWS, 10))
-    x, y = shared @ rng.normal(0, 0.15, (2, 10, 100)) + rng.normal(size=(2, len(shared), 100))
+    signals: Any = shared @ rng.normal(0, 0.15, (2, 10, 100))
+    x, y = signals + rng.normal(size=(2, len(shared), 100))
     model = CCA(10) if peer else MaximalCorrelation(10)
     _, seconds = worker.once(lambda: model.fit(x[:rows], y[:rows]))
     table = np.corrcoef(np.hstack(model.transform(x[rows:], y[rows:])).T)

@@ -16,7 +16,7 @@ def drawings(scratch: Path, count: int) -> Path:
     folder.mkdir()
     for number in range(count):
         size = rng.integers(64, 160, 2)
-        image = Image.new("L", tuple(size), 255)
+        image = Image.new("L", size.tolist(), 255)
         ImageDraw.Draw(image).line((rng.uniform(0.1, 0.9, (6, 2)) * size).ravel().tolist(), 0, 3)
         image.save(folder / f"{number}.png")
     return folder

@@ -107,7 +107,7 @@ def own_model(rng: Random, pool: Pool, with_heads: bool = True) -> Pool:
     heads = [None, None, None, _l2, _l1] if pool.embeddings.shape[1] <= 128 else [None] * 4 + [_l2]
     head = heads[rng.integers(len(heads))] if with_heads else None
     held_out = rng.permutation(len(pool.data.class_names))[: int(log_uniform(rng, 4, 60))]
-    rows = np.concatenate([_rows(rng, pool, each)[0][:6] for each in held_out])
+    rows = np.concatenate([_rows(rng, pool, each)[0][:6] for each in held_out.tolist()])
     x = pool.embeddings[rows]
     found = verification.calibrate(head or _cosine, x, Dataset.named(x, pool.data.labels[rows]))
     return pool._replace(

@@ -54,7 +54,7 @@ def logistic_regression(x: np.ndarray, trial: Trial) -> float:
     from sklearn.linear_model import LogisticRegression
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of one example a class.
-        fitted = LogisticRegression(C=100, max_iter=1000).fit(x[trial.examples], trial.classes)
+        fitted = LogisticRegression(alpha=0.01, max_iter=1000).fit(x[trial.examples], trial.classes)
     return float(fitted.score(x[trial.queries], trial.truth))
 
 

@@ -22,7 +22,9 @@ PROTOCOL: Any = {"ways": 5, "queries": 10, "imbalance": 2, "episodes": 200}
 SHOTS, CLASS_TOKEN = (1, 5), 384
 OURS = "prototypes", "matching", "ridge", "logistic", "mcr"
 THEIRS = "PrototypicalNetworks", "BDCSPN", "LaplacianShot", "TIM"
-GRAPHS = [{"neighbours": count, "direct": weight} for count in (4, 7) for weight in (0.03, 0.3)]
+GRAPHS: Any = [
+    {"neighbours": count, "direct": weight} for count in (4, 7) for weight in (0.03, 0.3)
+]
 
 
 def measure() -> Record:
@@ -33,7 +35,7 @@ def measure() -> Record:
     sets = [samples.embedded(name) for name in samples.NAMES]
     tokens = [unit_rows(data["x"][:, :CLASS_TOKEN]) for data in sets]
     with tempfile.TemporaryDirectory() as scratch:
-        paths = []
+        paths: list[Path] = []
         for shots in SHOTS:
             # All the sets' episodes go through a head together, so that it compiles once.
             joined, start = [], 0

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from experiments import dependence
+from fewshot_jax._runtime import backend
 from fewshot_jax.data.images import folders
 from fewshot_jax.embedding.model import Model
 from fewshot_jax.embedding.model_file import load_encoder
@@ -52,8 +53,10 @@ def listing(name: str) -> Listing:
 
 
 @cache
-def encoder(backbone: str = DEFAULT, precision: str = "bfloat16") -> Model:
-    return load_encoder(backbone, precision)
+def encoder(backbone: str = DEFAULT, precision: str | None = None) -> Model:
+    """By default in bfloat16, unless the devices would have to emulate that."""
+    usual = "float32" if backend.fastest_type() == "float32" else "bfloat16"
+    return load_encoder(backbone, precision or usual)
 
 
 def _with_crops(model: Model, items: list[Any], asked: np.ndarray) -> Arrays:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tyro.conf import Positional, arg
 
@@ -36,6 +36,7 @@ def run_export(arguments: list[str]) -> None:
 
     if given.model and not given.source and storage.metadata(given.model).get("kind") == "gallery":
         raise FewshotError(f"{given.model} is a gallery: name it without --model.")
+    model: Any
     if given.source:
         known = galleries.open_for_answers(given.source, given.model, "float32")
         known.export_answers(given.out, false_accept_rate=given.false_accept_rate)
@@ -46,6 +47,6 @@ def run_export(arguments: list[str]) -> None:
         model, gives = load_model(given.model), "embeddings"
         model.export(given.out)
     terminal.note(f"Wrote {given.out}, which gives {gives}.")
-    if model and getattr(model.inputs, "framing", None) in ("whole", "pixels"):
+    if model and getattr(model.inputs, "framing", "") in ("whole", "pixels"):
         side = model.inputs.size
         terminal.note(f"It takes images of any size, and is fastest if given {side} × {side}.")

@@ -100,7 +100,7 @@ class Entries:
         return AESSIV(self.digests[row] or b"")
 
     def _read(self, path: Path) -> None:
-        with contextlib.closing(sqlite3.connect(path, _WAIT_SECONDS)) as database:
+        with contextlib.closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
             database.execute("BEGIN")
             for row, key in self._keys.items():
                 for [sealed] in database.execute("SELECT value FROM entries WHERE key = ?", [key]):
@@ -131,7 +131,7 @@ def _write(path: Path, entries: list[tuple[bytes, bytes]]) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
-    with contextlib.closing(sqlite3.connect(path, _WAIT_SECONDS)) as database, database:
+    with contextlib.closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database, database:
         # The journal makes a kill harmless. Waiting for the disk would only guard against power
         # cuts, after which a damaged cache is simply begun again.
         database.executescript(

@@ -59,6 +59,9 @@ class Pile:
     'aaaaabbbbbccccc'
     """
 
+    files: list[Path | None]
+    pictures: list[np.ndarray]
+
     def __init__(
         self,
         inputs: Any,
@@ -106,8 +109,7 @@ class Pile:
         self, x: np.ndarray, digests: Sequence[Hashable], problems: dict[int, str], count: int
     ) -> None:
         """`x` has the rows without `problems`. From `count` on, they are the `examples`."""
-        self.files: list[Path | None] = [None] * count
-        self.pictures: list[np.ndarray] = []
+        self.files, self.pictures = [None] * count, []
         self.digests, self.problems = digests, problems
         # Copies would be one another's only neighbours, so the first stands for them all.
         firsts: dict[Hashable, int] = {}

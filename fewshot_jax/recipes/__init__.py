@@ -1,7 +1,7 @@
 """The named recipes, and how the flags and the data choose one and change it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
 
 from fewshot_jax._runtime.settings import flag
 from fewshot_jax.data.settings import Augmentation, Preprocessing

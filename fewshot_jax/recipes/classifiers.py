@@ -85,7 +85,7 @@ def _mcr_head(fitted: mcr.LabelModel, labels: np.ndarray, classes: int) -> Array
 def _logistic_head(features: np.ndarray, labels: np.ndarray, classes: int) -> Arrays:
     from sklearn.linear_model import LogisticRegression
 
-    fitted = LogisticRegression(C=100, max_iter=300).fit(features, labels)
+    fitted = LogisticRegression(alpha=0.01, max_iter=300).fit(features, labels)
     table, bias = np.zeros((classes, features.shape[1]), "f"), np.full(classes, _ABSENT_LOGIT, "f")
     bias[fitted.classes_] = 0
     # Of two classes, scikit-learn gives weights to the second alone.

@@ -126,9 +126,11 @@ def evaluate_oneshot(
     head = getattr(episodic, spec.head) if spec.head else None
 
     def outcomes_of(part: _Embedded, ways: int, pixels: bool = False) -> dict[str, trials.Outcome]:
-        given = (trials.pixel_distance, part.pixels) if pixels else (model.compare, part.embeddings)
+        compare, x = (
+            (trials.pixel_distance, part.pixels) if pixels else (model.compare, part.embeddings)
+        )
         sizes = ways, spec.shots, spec.trials_at(ways), spec.seed, spec.queries, spec.imbalance
-        return by_protocol(*given, part.raw, *sizes, None if pixels else head)
+        return by_protocol(compare, x, part.raw, *sizes, None if pixels else head)
 
     standard = (n for n in _STANDARD_WAYS if n <= trials.most_ways(raw))
     config = {"command": "eval-oneshot", "dataset": source.name, "model": model.name, **spec.flat()}

@@ -17,7 +17,7 @@ pytestmark = support.real_data
 
 @pytest.fixture(autouse=True)
 def _compiled_as_for_users(monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 
 def test_the_splits_share_no_alphabet():

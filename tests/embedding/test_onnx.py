@@ -67,27 +67,27 @@ def test_the_manuals_program_names_a_photograph_and_so_does_the_file_unresized(f
     for number, name in enumerate(("猫", "قطة", 'Ünï "code" 🐈')):
         gallery.add(name, [photo(number, hand) for hand in range(3)])
     gallery.save("g")
-    assert "224 × 224" in fewshot("export g --out things.onnx").err
+    assert "196 × 196" in fewshot("export g --out things.onnx").err
     exif = Image.Exif()
     exif[0x0112] = 6  # A phone's upright picture is stored on its side.
     photo(1, 1).rotate(90, expand=True).save("new.jpg", quality=95, exif=exif)
     program = re.search("```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.S)[1]
     assert support.python(ALONE + program, PYTHONUTF8="1") == "قطة True\n"
     Path("things.onnx").rename("x.onnx")
-    sizes = (160, 120), (90, 300), (224, 224), (400, 100), (31, 40)
+    sizes = (160, 120), (90, 300), (196, 196), (400, 100), (31, 40)
     images = [photo(label, 0, size) for label, size in enumerate(sizes)]
     expected = gallery.predict(images)
-    assert_answers(expected, np.stack([image.resize((224, 224)) for image in images]))
+    assert_answers(expected, np.stack([image.resize((196, 196)) for image in images]))
     assert_answers(expected, *(np.asarray(image)[None] for image in images), tolerance=0.03)
 
 
 def test_a_gallery_of_format_2_crops_photographs_and_pads_logos():
     gallery = Gallery.load(FORMATS / "2/photographs.gallery", precision="float32")
-    gallery.export_answers("x.onnx", false_accept_rate=0.3)
+    gallery.export_answers("x.onnx", false_accept_rate=0.02)
     logo = Image.new("RGB", (160, 120), "teal")
     logo.paste(photo(1).resize((80, 80)), (20, 16))
     images = [photo(0), logo, photo(2, 9), photo(20), photo(1, 9, (120, 200))]
-    expected = gallery.predict(images, false_accept_rate=0.3)
+    expected = gallery.predict(images, false_accept_rate=0.02)
     assert_answers(expected, np.stack(images[:4]), np.asarray(images[4])[None], tolerance=0.03)
 
 

@@ -218,13 +218,16 @@ def screen(colour, hand):
 
 
 @real_weights
-@pytest.mark.parametrize("examples", [1, 3])
-def test_screens_that_differ_only_in_the_header_stay_apart(examples):
+@pytest.mark.parametrize(("examples", "mistakes"), [(1, 1), (3, 0)])
+def test_screens_that_differ_only_in_the_header_stay_apart(examples, mistakes):
+    """One example cannot show that the grey bars vary, so a query may be left in doubt."""
     gallery, colours = Gallery(pretrained.DEFAULT), [(200, 30, 30), (30, 140, 60), (30, 60, 200)]
     for label, colour in enumerate(colours):
         gallery.add(label, [screen(colour, hand) for hand in range(examples)])
     assert len(gallery.labels) == 3 * examples
-    assert [each.label for each in gallery.predict([screen(c, 9) for c in colours])] == [0, 1, 2]
+    answers = gallery.predict([screen(colour, hand) for hand in (7, 8, 9) for colour in colours])
+    wrong = [answer for number, answer in enumerate(answers) if answer.label != number % 3]
+    assert len(wrong) <= mistakes and not any(answer.known for answer in wrong)
 
 
 @real_weights

@@ -60,7 +60,7 @@ def test_no_simple_rule_is_more_accurate(case):
     simple = [
         own[(queries @ examples.T).argmax(1)],
         (queries @ means.T / np.linalg.norm(means, axis=1)).argmax(1),
-        LogisticRegression(C=100, max_iter=500).fit(examples, own).predict(queries),
+        LogisticRegression(alpha=0.01, max_iter=500).fit(examples, own).predict(queries),
     ]
     ours = [each.label for each in Gallery.from_embeddings(examples, own).predict(queries)]
     assert np.mean(ours == truth) >= max(np.mean(each == truth) for each in simple) - 0.01

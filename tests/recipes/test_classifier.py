@@ -150,5 +150,5 @@ def test_a_format_1_classifier_keeps_its_rule_when_saved_again():
 
 
 def test_an_export_is_not_named_as_another_format(fewshot):
-    done = fewshot("export --out x.onnx")
-    assert done.status == 1 and "x.jax" in done.err and not Path("x.onnx").exists()
+    done = fewshot("export --out x.tflite")
+    assert done.status == 1 and "x.jax" in done.err and not Path("x.tflite").exists()
