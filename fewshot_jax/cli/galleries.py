@@ -31,7 +31,7 @@ def _describe(path: object, gallery: Any) -> str:
 
 
 @contextlib.contextmanager
-def _updating(path: Path) -> Iterator[Gallery]:
+def _updating(path: Path) -> "Iterator[Gallery]":
     """An existing gallery, which is saved and described afterwards."""
     from fewshot_jax.gallery.gallery import Gallery
 
@@ -42,7 +42,7 @@ def _updating(path: Path) -> Iterator[Gallery]:
     terminal.note(_describe(path, gallery))
 
 
-def open_for_answers(path: Path, encoder: Path | None, precision: str) -> Gallery | Model:
+def open_for_answers(path: Path, encoder: Path | None, precision: str) -> "Gallery | Model":
     """With `encoder`, refuse a gallery that another made."""
     from fewshot_jax._runtime import storage
     from fewshot_jax.embedding.model_file import for_galleries, load_model
@@ -83,7 +83,7 @@ class Enroll:
             raise FewshotError("Name one folder or CSV, or the images of one class with --label.")
 
 
-def _print_changes(changes: Changes) -> None:
+def _print_changes(changes: "Changes") -> None:
     lines = [f"renamed the class {old} to {new}" for old, new in changes.renamed.items()]
     lines += [f"moved {old} to {new}" for old, new in changes.moved.items()]
     for verb in ("changed", "added", "removed"):

@@ -44,7 +44,7 @@ class Gallery:
     """
 
     def __init__(
-        self, model: Model | PathLike | None = None, *, precision: str = "fastest"
+        self, model: "Model | PathLike | None" = None, *, precision: str = "fastest"
     ) -> None:
         """Without a `model`, the examples choose one. `precision` is a pretrained backbone's."""
         self.__setstate__({"_draft": Draft.empty(model, precision), "_checksums": {}})
@@ -239,7 +239,7 @@ class Gallery:
         encoder = exporting.of_model(now.model) if now.model else exporting.of_vectors(now.width)
         exporting.write(path, exporting.answering(encoder, answer, list(now.examples.classes)))
 
-    def audit(self) -> Audit:
+    def audit(self) -> "Audit":
         """How well the examples recognise one another, and which of them look wrong."""
         from fewshot_jax.gallery.audit import audit
 
@@ -264,7 +264,7 @@ class Gallery:
     def load(
         cls,
         path: PathLike,
-        model: Model | PathLike | None = None,
+        model: "Model | PathLike | None" = None,
         *,
         module: Any = None,
         precision: str = "fastest",
@@ -294,7 +294,7 @@ class Gallery:
 
     @classmethod
     @contextlib.contextmanager
-    def updating(cls, path: PathLike, model: Model | PathLike | None = None) -> Iterator[Self]:
+    def updating(cls, path: PathLike, model: "Model | PathLike | None" = None) -> Iterator[Self]:
         """Open or start a gallery, and save it unless the block fails. Other updates wait."""
         with contents.lock(file := Path(path)):
             gallery = cls.load(path, model) if file.exists() and file.stat().st_size else cls(model)

@@ -32,7 +32,7 @@ def _require_size(count: int) -> None:
         raise FewshotError(f"A pile holds at most {MAX_ROWS:,} rows, not {count:,}. Divide it.")
 
 
-def _encoder(model: Any, precision: str, items: Any, examples: list[tuple[Path, str]]) -> Model:
+def _encoder(model: Any, precision: str, items: Any, examples: list[tuple[Path, str]]) -> "Model":
     """Without a `model`, the one that a gallery of the pile, or of the examples, would choose."""
     from fewshot_jax.embedding.model_file import load_encoder
     from fewshot_jax.embedding.pretrained import DEFAULT
@@ -67,7 +67,7 @@ class Pile:
         inputs: Any,
         examples: PathLike | None = None,
         *,
-        model: Model | PathLike | None = None,
+        model: "Model | PathLike | None" = None,
         precision: str = "fastest",
     ) -> None:
         """`inputs` is a folder or images; `examples` is what `Gallery.add_folder` takes."""

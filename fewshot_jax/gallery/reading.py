@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _CROPPED_AT_ONCE, _MAX_NAMED = 32, 10
 
 
-def keeps_images(model: Model | None) -> bool:
+def keeps_images(model: "Model | None") -> bool:
     """A gallery of plain vectors, or of a module from `train`, holds only embeddings."""
     return model is not None and isinstance(model.inputs, Preprocessing)
 
@@ -50,7 +50,7 @@ def unit_vectors(given: Any, width: int | None) -> np.ndarray:
     return units
 
 
-def listed(model: Model | None, given: Any) -> Any:
+def listed(model: "Model | None", given: Any) -> Any:
     """Images as a sequence that can be read more than once. Other inputs stay as they are."""
     if not keeps_images(model) and not (model and images.are_files(given)):
         return given
@@ -70,7 +70,7 @@ def source_of(item: Any) -> bytes:
     return digest(os.fsencode(folders.normal_name(os.path.realpath(item))))
 
 
-def _crops(model: Model, items: Any, rows: Sequence[int], width: int) -> np.ndarray:
+def _crops(model: "Model", items: Any, rows: Sequence[int], width: int) -> np.ndarray:
     """The embeddings of these rows' crops, and zeros for all other rows."""
     from fewshot_jax.embedding import cache
 
@@ -96,7 +96,7 @@ def _first_of_their_class(labels: Sequence[Label], enrolled: Mapping[str, int]) 
     return rows
 
 
-def _image_columns(model: Model, items: Any, cropped_rows: Sequence[int]) -> Columns:
+def _image_columns(model: "Model", items: Any, cropped_rows: Sequence[int]) -> Columns:
     """Of all the images, or an error that names each one that cannot be used."""
     keep = photos.thumbnail if model.backbone else np.copy
     read = model.embed_readable(items, keep, progress=True)
@@ -117,7 +117,7 @@ def _image_columns(model: Model, items: Any, cropped_rows: Sequence[int]) -> Col
 
 
 def examples(
-    model: Model | None,
+    model: "Model | None",
     items: Any,
     labels: Label | Sequence[Label],
     width: int | None = None,
@@ -152,7 +152,7 @@ def with_origins(found: Examples, origins: Sequence[tuple[str, bytes]]) -> Examp
     return Examples(found.labels, [name for name, _ in origins], columns)
 
 
-def no_examples(model: Model) -> Examples:
+def no_examples(model: "Model") -> Examples:
     """Empty columns. A model of images is not asked its width, which would load and trace it."""
     if isinstance(model.inputs, Preprocessing):
         columns: Columns = {"embeddings": np.empty((0, 0), "f"), "images": np.empty(0, np.uint8)}

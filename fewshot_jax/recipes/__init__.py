@@ -133,13 +133,13 @@ _MIN_STEPS, _UNLABELLED_EPOCHS = 400, 100
 _MAX_FEATURES = 512  # With 1,000 classes, twice as many gain one point, and are slow.
 
 
-def _suits_a_backbone(source: Source) -> bool:
+def _suits_a_backbone(source: "Source") -> bool:
     """Photographs do, unless they are tiny, or small and many enough to learn from scratch."""
     few = source.count <= _MAX_SMALL_PHOTOS and source.side >= _MIN_INK_SIDE
     return source.kind == "photo" and (source.side > _MAX_SMALL_SIDE or few)
 
 
-def _for_photos(recipe: Recipe, source: Source) -> Any:
+def _for_photos(recipe: Recipe, source: "Source") -> Any:
     """Drop what suits only ink: redrawing, elastic jitter, and mirrored or joined classes."""
     size = min(max(source.side, 16), _MAX_PHOTO_SIDE)
     recipe = recipe.updated(
@@ -163,7 +163,7 @@ def _for_classes(recipe: MCRRecipe, classes: int) -> Any:
 
 
 def adapted[AnyRecipe: Recipe](
-    recipe: AnyRecipe, source: Source, init: Model | None = None
+    recipe: AnyRecipe, source: "Source", init: "Model | None" = None
 ) -> AnyRecipe:
     """The recipe's defaults for this data, and for fine-tuning `init` if that is given."""
     if recipe in _REFERENCES:
@@ -202,7 +202,7 @@ def _objection(recipe: TrainingRecipe, flags: Mapping[str, Any]) -> str:
     return ""
 
 
-def default_name(command: str, flags: Mapping[str, Any], source: Source | None = None) -> str:
+def default_name(command: str, flags: Mapping[str, Any], source: "Source | None" = None) -> str:
     """The recipe for these flags and this data, where none is asked for."""
     named, pretrained = BY_COMMAND[command], _FOR_PHOTOGRAPHS[command]
     if flags.keys() & {"backbone", "blocks"}:
@@ -219,8 +219,8 @@ def resolve(
     command: str,
     name: str | None,
     flags: Mapping[str, Any],
-    source: Source,
-    init: Model | None = None,
+    source: "Source",
+    init: "Model | None" = None,
     earlier_defaults: Mapping[str, int] | None = None,
 ) -> TrainingRecipe:
     """The recipe to run: the named or default one, adapted to the data, then changed by `flags`."""
