@@ -25,7 +25,7 @@ FIRST_SEED = 1000  # The method was designed on other piles.
 WAYS = "suggested", "one a class"  # of labelling
 CANDIDATES = {
     "ridge": (0.005, 0.02, 0.08),
-    "least_share": (0.5, 0.55, 0.6, 0.65),
+    "least_share": (0.45, 0.5, 0.55, 0.6, 0.65),
     "sharpness": (4.0, 6.0, 8.0),
 }
 DRAWINGS = "Omniglot, `eval10`"

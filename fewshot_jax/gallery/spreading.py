@@ -37,15 +37,22 @@ def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
     return others >= np.partition(others, place)[:, place, None]
 
 
-def _graph(x: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
-    """The cosines between rows, and their kernel. What differs between neighbours counts less."""
-    plain = Whitened(x.mean(0), np.ones_like(x[0]), x[:0].T)
-    near = _nearest(plain.similarities(x, x, plain.lengths(x)), _CLASSMATES).astype(np.float32)
+class _Graph(NamedTuple):
+    plain: np.ndarray  # the cosines between centred rows
+    cosines: np.ndarray  # the same, where what differs between neighbours counts less
+    kernel: np.ndarray
+
+
+def _graph(x: np.ndarray, ridge: float) -> _Graph:
+    centred = Whitened(x.mean(0), np.ones_like(x[0]), x[:0].T)
+    plain = centred.similarities(x, x, centred.lengths(x))
+    near = _nearest(plain, _CLASSMATES).astype(np.float32)
     spread = x - near @ x / near.sum(1, keepdims=True)
     directions = metric.directions(spread, ridge * float(np.vdot(spread, spread)) + 1e-12)
-    whitened = plain._replace(directions=directions)
+    whitened = centred._replace(directions=directions)
     cosines = whitened.similarities(x, x, whitened.lengths(x)).clip(-1, 1)
-    return cosines, diffusion.kernel(cosines, _nearest(cosines, diffusion.NEIGHBOURS))
+    kernel = diffusion.kernel(cosines, _nearest(cosines, diffusion.NEIGHBOURS))
+    return _Graph(plain, cosines, kernel)
 
 
 def _examples(classes: np.ndarray) -> np.ndarray:
@@ -72,7 +79,7 @@ def suggestions(x: np.ndarray, classes: np.ndarray, settings: Settings = DEFAULT
     asked = _examples(classes)
     for part in filter(len, _parts(classes)):
         count = len(asked)
-        cosines, kernel = _graph(x[np.concatenate([asked, part])], settings.ridge)
+        _, cosines, kernel = _graph(x[np.concatenate([asked, part])], settings.ridge)
         closest = cosines[count:, :count].max(1, initial=0)
         noisy = kernel[:count, :count] + diffusion.RIDGE * np.eye(count, dtype=kernel.dtype)
         across = kernel[:count, count:]
@@ -94,27 +101,37 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
+def _to_means(cosines: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Each row's cosine to each class's mean, without its own part in that mean."""
+    to_sums = cosines @ members
+    return (to_sums - members) / np.vecdot(members, to_sums, axis=0).clip(1e-12) ** 0.5
+
+
 def _scores(
-    cosines: np.ndarray, kernel: np.ndarray, classes: np.ndarray, settings: Settings
+    graph: _Graph, classes: np.ndarray, ways: int, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's class scores, as shares of a typical best one; and which rows labels reach.
+    """Each row's class scores, as shares of a typical best one; and its score for no class.
 
     The first rows are the examples of `classes`. A score is the label that has spread to a row,
     plus the cosine to the mean of the other rows that the class has won.
     """
-    count, one_hot = len(classes), np.eye(classes.max() + 1, dtype=kernel.dtype)[classes]
+    count, kernel = len(classes), graph.kernel
+    one_hot = np.eye(classes.max() + 1, dtype=kernel.dtype)[classes]
     noisy = kernel[:count, :count] + diffusion.RIDGE * np.eye(count, dtype=kernel.dtype)
     total = spread = kernel[:, :count] @ np.linalg.solve(noisy, one_hot)
     reached = spread > settings.least_spread
     for _ in range(_ROUNDS):
         members = _softmax(total / _TEMPERATURE) * reached
         members[:count] = one_hot
-        to_sums = cosines @ members
-        lengths = np.vecdot(members, to_sums, axis=0).clip(1e-12) ** 0.5
-        total = spread + (to_sums - members) / lengths
+        total = spread + _to_means(graph.cosines, members)
     is_reached = reached.any(1)
     is_reached[:count] = True
-    return total / max(np.median(total.max(1)[is_reached]), 1e-6), is_reached
+    # Whitening hides what sets a lone stranger apart, so the plain cosine has an equal say in that.
+    plain = _to_means(graph.plain, members)[np.arange(len(total)), total[:, :ways].argmax(1)]
+    plain /= max(np.median(plain[is_reached]), 1e-6)
+    shares = total / max(np.median(total.max(1)[is_reached]), 1e-6)
+    no_class = np.maximum(shares[:, ways:].max(1, initial=0), 2 * settings.least_share - plain)
+    return shares[:, :ways], np.where(is_reached, no_class, np.maximum(no_class, shares.max(1)))
 
 
 def matches(
@@ -126,17 +143,14 @@ def matches(
         np.zeros(shape, int), np.zeros(shape), np.zeros(shape, int), np.zeros(len(x), bool)
     )
     for part in filter(len, _parts(classes)):
-        cosines, kernel = _graph(x[np.concatenate([examples, part])], settings.ridge)
-        shares, is_reached = _scores(cosines, kernel, classes[examples], settings)
-        shares, is_reached = shares[len(examples) :], is_reached[len(examples) :]
-        # Being of no class competes with the classes, and wins where no label reaches.
-        no_class = shares[:, ways:].max(1, initial=settings.least_share)
-        no_class = np.where(is_reached, no_class, np.maximum(no_class, shares.max(1)))
-        chances = _softmax(settings.sharpness * np.column_stack([shares[:, :ways], no_class]))
-        best, top = best_classes(shares[:, :ways], shape[1])
+        graph = _graph(x[np.concatenate([examples, part])], settings.ridge)
+        scores = _scores(graph, classes[examples], ways, settings)
+        shares, no_class = (each[len(examples) :] for each in scores)
+        chances = _softmax(settings.sharpness * np.column_stack([shares, no_class]))
+        best, top = best_classes(shares, shape[1])
         found.classes[part], found.known[part] = best, top[:, 0] > no_class
         found.confidences[part] = np.take_along_axis(chances, best, 1)
-        to_examples = cosines[len(examples) :, : len(examples)]
+        to_examples = graph.cosines[len(examples) :, : len(examples)]
         for rank, column in enumerate(best.T):
             own = np.where(classes[examples] == column[:, None], to_examples, -np.inf)
             found.nearest[part, rank] = examples[own.argmax(1)]

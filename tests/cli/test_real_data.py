@@ -35,7 +35,7 @@ def test_the_baselines_on_the_official_runs():
 
 
 def test_the_shipped_encoder():
-    done = finish(start("eval-oneshot --out run"))
+    done = finish(start("eval-oneshot --views 1 --out run"))
     results = read_json("run/results.json")
     assert done.status == 0 and list(results["by_ways"]) == ["2", "5", "6", "10", "15", "16", "20"]
     assert results["official"]["model"]["mean"] >= 0.955
