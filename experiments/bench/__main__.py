@@ -16,7 +16,7 @@ from experiments.bench.cases import Case, cases
 from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
-from fewshot_jax._runtime import storage, terminal
+from fewshot_jax._runtime import backend, storage, terminal
 from fewshot_jax.cli.console import print_tables
 from fewshot_jax.reporting.tables import Table
 
@@ -66,7 +66,7 @@ def _time(group: str, result: dict[str, Any]) -> str:
     return text + (f", {result['value']:{form}}" if form and result["value"] else "")
 
 
-def table(group: str, results: dict[str, Any]) -> Table:
+def table(group: str, machine: str, results: dict[str, Any]) -> Table:
     rows = []
     for name, found in results.items():
         ours, peers = found["ours"], {who: each for who, each in found.items() if who != "ours"}
@@ -75,24 +75,30 @@ def table(group: str, results: dict[str, Any]) -> Table:
         others = "; ".join(f"{who} {_time(group, each)}" for who, each in peers.items())
         memory = " / ".join(str(each["megabytes"]) for each in (ours, best) if each)
         rows.append([name, _time(group, ours), others, ratio, memory])
-    return Table(group, ["work", "ours", "against", "speed-up", "peak MB, ours / theirs"], rows)
+    header = ["work", "ours", "against", "speed-up", "peak MB, ours / theirs"]
+    return Table(group, header, rows, f"{machine}.")
 
 
 def main() -> None:
     flags = tyro.cli(Flags, prog="make bench")
-    machine = hardware()
-    platform = "cpu" if "core" in machine else "gpu"
+    platform = "cpu" if backend.is_cpu() else "gpu"
+    has_bfloat16 = "with" if backend.fastest_type() != "float32" else "without"
+    machine = f"{hardware()}, {has_bfloat16} bfloat16; JAX {version('jax')}"
     path = RESULTS / f"bench-{platform}.json"
     results = json.loads(path.read_text()) if flags.publish and path.exists() else {}
-    terminal.note(f"{machine}; JAX {version('jax')}")
+    terminal.note(machine)
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases(flags.peers, Path(scratch)):
             if re.search(flags.only, f"{case.group}: {case.name}"):
-                found = results.setdefault(case.group, {})[case.name] = measure(case)
-                terminal.note("  ".join(table(case.group, {case.name: found}).rows[0]))
+                found = {case.name: measure(case)}
+                terminal.note("  ".join(table(case.group, machine, found).rows[0]))
+                # The rows of a table are all from one kind of machine.
+                if results.get(case.group, {}).get("machine") != machine:
+                    results[case.group] = {"machine": machine, "results": {}}
+                results[case.group]["results"] |= found
                 if flags.publish:
                     storage.write_json(path, results)
-    tables = {f"bench-{platform}-{group}": table(group, rows) for group, rows in results.items()}
+    tables = {f"bench-{platform}-{name}": table(name, **each) for name, each in results.items()}
     print_tables(tables.values())
     if flags.publish:
         publish(dict(tables))

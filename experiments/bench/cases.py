@@ -19,6 +19,7 @@ from experiments.bench.contenders import (
     sprint,
     work,
 )
+from fewshot_jax._runtime import backend
 
 _ROUNDS = 3  # For the rows that have a target.
 # For each loss, whether the peer's definition gives the same value.
@@ -47,6 +48,11 @@ class Case(NamedTuple):
 
 def _worker(python: Any, module: str, **request: Any) -> Contender:
     return lambda _: work(python, module, **request)
+
+
+def _has_bfloat16() -> bool:
+    """Without it, the peers would emulate that type, and lose for no good reason."""
+    return backend.fastest_type() != "float32"
 
 
 def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
@@ -80,21 +86,27 @@ def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
 
         return cache(run)
 
+    torch_type = "bfloat16" if _has_bfloat16() else "float32"
     sizes = {"1": (1,), "1,000 small": (1000,), "100 of 12 megapixels": (100, 4000)}
     for title, size in sizes.items():
         case = partial(Case, "photographs", rounds=3 if size == (1,) else 1, warm_up=size == (1,))
-        yield case(f"{title}, float32", ours(size, "float32"), {"PyTorch": peer(size, "float32")})
         fastest = {
-            "PyTorch, bfloat16": peer(size, "bfloat16"),
+            f"PyTorch, {torch_type}": peer(size, torch_type),
             "ONNX Runtime": peer(size, "float32.onnx"),
         }
         yield case(f"{title}, default", ours(size), fastest)
         quantized = {"ONNX Runtime, int8": peer(size, "int8.onnx")}
         yield case(f"{title}, int8", ours(size, "int8"), quantized)
-    for backbone in ("dinov2-with-registers-small", "dinov2-base"):
-        yield Case(
-            "photographs", f"1,000 small, `{backbone}`", ours((1000,), backbone=backbone), {}
-        )
+
+    def exported_gallery(_: int) -> Sample:
+        request = {"file": inputs.onnx_gallery(scratch), "folder": inputs.photographs(scratch, 1)}
+        return work(peers, "peer_photos", work="answer", **request)
+
+    bare = {"the bare backbone": peer((1,), "float32.onnx")}
+    yield Case("photographs", "1, our ONNX export", exported_gallery, bare, 3, True)
+    small = {"`dinov2-small`": cache(ours((200,)))}
+    for name in ("dinov2-with-registers-small", "dinov2-base"):
+        yield Case("photographs", f"200 small, `{name}`", ours((200,), backbone=name), small)
 
 
 def _measures(peers: Path, scratch: Path) -> Iterator[Case]:
@@ -139,7 +151,8 @@ def cases(peers: Path, scratch: Path) -> Iterator[Case]:
     for name, (batch, side) in untuned.items():
         step: dict[str, Any] = {"work": "step", "name": name}
         yield against_torch("steps", f"`{name}`", **step)._replace(rounds=_ROUNDS)
-        yield against_torch("steps", f"`{name}`, bfloat16", **step, precision="bfloat16")
+        if _has_bfloat16():
+            yield against_torch("steps", f"`{name}`, bfloat16", **step, precision="bfloat16")
         yield against_torch(
             "steps", f"`{name}` (batch {batch}, {side} px)", **step, batch_size=batch, size=side
         )
@@ -239,7 +252,6 @@ def cases(peers: Path, scratch: Path) -> Iterator[Case]:
         "processes", "`predict`, 2,000 images", predict(2000), torch_predict(2000), warm_up=True
     )
     yield Case("processes", "`predict`, 10,000 images", predict(10_000), torch_predict(10_000))
-    yield Case("processes", "`predict`, 20,000 images", predict(20_000), {})
 
     for classes in (1000, 10_000):
         for job in ("enrol", "add a class", "predict 1", "predict 1,000"):

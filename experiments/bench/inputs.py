@@ -67,3 +67,12 @@ def photo_gallery(scratch: Path, backbone: str) -> Path:
     path = scratch / f"{Path(backbone).name}.gallery"
     Gallery(backbone).add_folder(photographs(scratch, 40)).save(path)
     return path
+
+
+@functools.cache
+def onnx_gallery(scratch: Path) -> Path:
+    from fewshot_jax import Gallery
+
+    path = scratch / "gallery.onnx"
+    Gallery.load(photo_gallery(scratch, "facebook/dinov2-small")).export_answers(path)
+    return path

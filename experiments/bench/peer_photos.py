@@ -44,14 +44,18 @@ def to_onnx(folder: str) -> dict[str, Any]:
     return {}
 
 
+def _session(file: str) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return onnxruntime.InferenceSession(file, options)
+
+
 def _class_tokens(files: Sequence[str | Path], engine: str) -> Iterator[np.ndarray]:
     """Batch by batch. `engine` is a PyTorch type, or an ONNX file."""
     if engine.endswith(".onnx"):
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
-        session = onnxruntime.InferenceSession(engine, options)
+        session = _session(engine)
 
         def run(x: np.ndarray) -> np.ndarray:
             return session.run(None, {session.get_inputs()[0].name: x})[1]
@@ -81,5 +85,15 @@ def predict(folder: str, engine: str) -> dict[str, Any]:
     return {}
 
 
+def answer(file: str, folder: str) -> dict[str, Any]:
+    """Run a gallery that we exported, as the manual says to. Timed from outside."""
+    session = _session(file)
+    side = int(session.get_modelmeta().custom_metadata_map["size"])
+    for path in Path(folder).iterdir():
+        pixels = np.asarray(Image.open(path).convert("RGB").resize((side, side)))
+        print(session.run(["label", "known"], {"inputs": pixels[None]}))
+    return {}
+
+
 if __name__ == "__main__":
-    worker.serve({"predict": predict, "embed": embed, "to_onnx": to_onnx})
+    worker.serve({each.__name__: each for each in (predict, embed, answer, to_onnx)})
