@@ -159,13 +159,15 @@ def graph(
     reach: float = diffusion.REACH,
     alpha: float = diffusion.RIDGE,
     direct: float = diffusion.DIRECT,
+    means: float = 1.0,
     scale: float = 10.0,
 ) -> Array:
     """Transductive: ridge regression under a diffusion kernel on the graph of all the rows.
 
     Each row is joined to its nearest `neighbours` by centred cosine. With that graph G normalised,
     the kernel is (I − `reach` · G)⁻¹, scaled to a unit diagonal. `direct` times the cosine is
-    added, which names the rows that no path joins to an example. A query's logits depend on the
+    added, which names the rows that no path joins to an example. Last, each class gains
+    `means` times the cosine to the mean of the rows that it wins. A query's logits depend on the
     other queries, but assume nothing of how many each class has.
     """
     support, one_hot, queries = _episode(support, support_labels, queries, ways)
@@ -175,7 +177,8 @@ def graph(
     others = jax.lax.stop_gradient(cosines - 3 * identity)
     nearest = others >= jax.lax.top_k(others, min(neighbours, len(rows) - 1))[0][:, -1:]
     kernel = diffusion.kernel(cosines, nearest, reach, direct)
-    return scale * _kernel_ridge(kernel[:count, :count], kernel[count:, :count], one_hot, alpha)
+    spread = _kernel_ridge(kernel[:count, :count], kernel[:, :count], one_hot, alpha)
+    return scale * diffusion.with_class_means(spread, cosines, one_hot, means)[0][count:]
 
 
 def _mapped(head: Head, x: Array, support: Array, queries: Array) -> Array:

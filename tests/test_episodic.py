@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from fewshot_jax import episodic, evaluate, losses, train
+from fewshot_jax import diffusion, episodic, evaluate, losses, train
 from fewshot_jax.models import MLP
 
 RNG = np.random.default_rng(0)
@@ -55,9 +55,15 @@ def test_the_graph_follows_queries_along_a_curve_that_prototypes_cut():
     x, truth = np.c_[np.cos(angles), np.sin(angles)], np.arange(16) // 8
     right = [
         np.mean(head(x[[0, 8]], [0, 1], x, 2).argmax(1) == truth)
-        for head in (episodic.prototypes, partial(episodic.graph, neighbours=2, direct=0))
+        for head in (episodic.prototypes, partial(episodic.graph, neighbours=2, direct=0, means=0))
     ]
     assert right[0] < 0.7 and right[1] > 0.9
+
+
+def test_a_row_is_compared_with_a_class_mean_that_leaves_it_out():
+    x = np.array([[1.0, 0], [0, 1], [0.6, 0.8]])
+    found = diffusion.to_means(x @ x.T, np.array([[1.0], [1], [0]]))
+    assert_allclose(found[:, 0], [0, 0, 1.4 / 2**0.5], atol=1e-12)
 
 
 @pytest.mark.parametrize("head", HEADS, ids=lambda head: head.__name__)

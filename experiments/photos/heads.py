@@ -22,9 +22,7 @@ PROTOCOL: Any = {"ways": 5, "queries": 10, "imbalance": 2, "episodes": 200}
 SHOTS, CLASS_TOKEN = (1, 5), 384
 OURS = "prototypes", "matching", "ridge", "logistic", "mcr"
 THEIRS = "PrototypicalNetworks", "BDCSPN", "LaplacianShot", "TIM"
-GRAPHS: Any = [
-    {"neighbours": count, "direct": weight} for count in (4, 7) for weight in (0.03, 0.3)
-]
+GRAPHS: Any = [{"neighbours": count, "means": weight} for count in (4, 7) for weight in (0, 1)]
 
 
 def measure() -> Record:

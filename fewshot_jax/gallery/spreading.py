@@ -15,7 +15,6 @@ from fewshot_jax.open_set.rule import Matches
 MAX_PART, MAX_EXAMPLES = 3000, 2000
 UNLABELLED = -1
 _CLASSMATES = 3  # So many neighbours of a row show how a class may vary.
-_ROUNDS, _TEMPERATURE = 3, 0.1  # of fitting the classes' means
 
 
 class Settings(NamedTuple):
@@ -101,12 +100,6 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
-def _to_means(cosines: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Each row's cosine to each class's mean, without its own part in that mean."""
-    to_sums = cosines @ members
-    return (to_sums - members) / np.vecdot(members, to_sums, axis=0).clip(1e-12) ** 0.5
-
-
 def _scores(
     graph: _Graph, classes: np.ndarray, ways: int, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -118,16 +111,14 @@ def _scores(
     count, kernel = len(classes), graph.kernel
     one_hot = np.eye(classes.max() + 1, dtype=kernel.dtype)[classes]
     noisy = kernel[:count, :count] + diffusion.RIDGE * np.eye(count, dtype=kernel.dtype)
-    total = spread = kernel[:, :count] @ np.linalg.solve(noisy, one_hot)
+    spread = kernel[:, :count] @ np.linalg.solve(noisy, one_hot)
     reached = spread > settings.least_spread
-    for _ in range(_ROUNDS):
-        members = _softmax(total / _TEMPERATURE) * reached
-        members[:count] = one_hot
-        total = spread + _to_means(graph.cosines, members)
+    total, members = diffusion.with_class_means(spread, graph.cosines, one_hot, eligible=reached)
     is_reached = reached.any(1)
     is_reached[:count] = True
     # Whitening hides what sets a lone stranger apart, so the plain cosine has an equal say in that.
-    plain = _to_means(graph.plain, members)[np.arange(len(total)), total[:, :ways].argmax(1)]
+    best = np.arange(len(total)), total[:, :ways].argmax(1)
+    plain = diffusion.to_means(graph.plain, members)[best]
     plain /= max(np.median(plain[is_reached]), 1e-6)
     shares = total / max(np.median(total.max(1)[is_reached]), 1e-6)
     no_class = np.maximum(shares[:, ways:].max(1, initial=0), 2 * settings.least_share - plain)
