@@ -28,7 +28,7 @@ def build(lab: Lab) -> Outputs:
         rows.append([head.upper(), OPTIMIZERS[optimizer], f"{rate:g}", *ours, theirs])
     header = ["head", "optimiser", "rate", "within-alphabet", "unstructured", "the replication"]
     return {
-        f"koch-{lab.scale}-heads": Table(
+        "koch-heads": Table(
             "", header, rows, f"{koch.note(lab, seeds)} 20-way on eval10, %. No augmentation."
         )
     }

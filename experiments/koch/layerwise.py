@@ -52,4 +52,4 @@ def build(lab: Lab) -> Outputs:
         f"{koch.note(lab)} 20-way within-alphabet, %. Each search ranks {len(CANDIDATES)} "
         f"candidates on validation after {koch.shortened(lab).steps:,} steps."
     )
-    return {f"koch-{lab.scale}-layerwise": Table("", header, rows, note)} if rows else {}
+    return {"koch-layerwise": Table("", header, rows, note)} if rows else {}

@@ -62,7 +62,7 @@ def build(lab: Lab) -> Outputs:
         Panel("step", "momentum", {"": Line(steps.tolist(), np.asarray(momentum).tolist())}),
     ]
     return {
-        **tables(name, [run], f"{koch.note(lab)} No augmentation."),
+        **tables("koch", [run], f"{koch.note(lab)} No augmentation."),
         f"{name}-training": line_plot(panels),
         f"{name}-ways-plot": line_plot(ways_panels(found["by_ways"])),
     }

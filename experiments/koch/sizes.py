@@ -38,4 +38,4 @@ def build(lab: Lab) -> Outputs:
         f"{koch.note(lab)} Accuracy in %, on eval10; verification is on balanced "
         "within-alphabet pairs."
     )
-    return {f"koch-{lab.scale}-sizes": Table("", header, rows, note)}
+    return {"koch-sizes": Table("", header, rows, note)}

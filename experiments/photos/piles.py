@@ -26,7 +26,7 @@ WAYS = "suggested", "one a class"  # of labelling
 CANDIDATES = {
     "ridge": (0.005, 0.02, 0.08),
     "least_share": (0.45, 0.5, 0.55, 0.6, 0.65),
-    "sharpness": (4.0, 6.0, 8.0),
+    "sharpness": (3.0, 4.0, 6.0, 8.0),
 }
 DRAWINGS = "Omniglot, `eval10`"
 
@@ -43,8 +43,10 @@ def piles(x: np.ndarray, labels: np.ndarray, groups: Any, strangers: float) -> I
     for seed, group in zip(range(FIRST_SEED, FIRST_SEED + PILES), itertools.cycle(groups)):
         order = (rng := np.random.default_rng(seed)).permutation(group)
         ways = min(KINDS, len(order) - (max(len(order) // 5, 2) if strangers else 0))
-        whole = (rng.permutation(np.flatnonzero(labels == each)) for each in order[:ways])
-        kinds = [rows[: rng.integers(SMALLEST, len(rows) + 1)] for rows in whole]
+        whole = [rng.permutation(np.flatnonzero(labels == each)) for each in order[:ways]]
+        kinds: list[np.ndarray] = []
+        while sum(map(len, kinds)) < 2 * SUGGESTED:  # Or few would be left to sort.
+            kinds = [rows[: rng.integers(SMALLEST, len(rows) + 1)] for rows in whole]
         others = rng.permutation(np.flatnonzero(np.isin(labels, order[ways:])))
         kinds.append(others[: round(sum(map(len, kinds)) * strangers / (1 - strangers))])
         truth = np.repeat(np.arange(ways + 1), list(map(len, kinds)))
