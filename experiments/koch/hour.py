@@ -43,6 +43,6 @@ def build(lab: Lab) -> Outputs:
     recipe = SIAMESE["koch-hour"]
     if not (runs := lab.seeds("koch-hour", _SEEDS, recipe, "omniglot", _measure)):
         return {}
-    spread = f"{len(runs)} seeds" if len(runs) > 1 else "one seed, and ± is over trials"
+    spread = f"{len(runs)} seeds" if len(runs) > 1 else "one seed, and ± is over classes and images"
     note = f"`koch-hour`: 105×105, {recipe.steps:,} steps, one view; {spread}."
     return replication.tables("koch-hour", runs, note)
