@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     ridge: float = 0.02  # of the whitening, as a share of all the variance between neighbours
     least_spread: float = 0.02  # A label that reaches a row more faintly says nothing of it.
     least_share: float = 0.6  # of a typical row's score, below which a row is of no class
-    sharpness: float = 8.0  # of the confidences
+    sharpness: float = 6.0  # of the confidences
 
 
 DEFAULTS = Settings()
