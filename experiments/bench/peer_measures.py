@@ -39,11 +39,11 @@ def accuracies(paths: list[str], methods: list[str]) -> dict[str, Any]:
 
 
 def retrieval(rows: int, width: int, each: int) -> dict[str, Any]:
-    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.evaluation import AccuracyCalculator, FaissKNN
 
     x, labels = map(torch.tensor, worker.clusters(rows, width, each))
     measures = "precision_at_1", "r_precision", "mean_average_precision_at_r"
-    calculator = AccuracyCalculator(measures, k="max_bin_count", device=torch.device("cpu"))
+    calculator = AccuracyCalculator(measures, k="max_bin_count", device="cpu", knn_func=FaissKNN())
     found, seconds = worker.once(lambda: calculator.get_accuracy(x, labels))
     return {"seconds": seconds, "value": found[measures[-1]]}
 

@@ -13,6 +13,7 @@ from fewshot_jax.mcr.rows import Labelled
 
 _TYPICAL_ROWS = 300  # With this many, the ridge is in proportion to the columns' redundancy.
 _PASSES, _MEMORY, _TOLERANCE = 100, 10, 1e-3
+_LEAST_DOUBT = 0.1  # as a share of the loss. At the minimum, it is seldom less.
 _LARGE = 10**6  # products in a pass over the rows, from which float32 saves time
 _LOGITS_LEFT_OUT, _MAX_SHARPNESS = 500_000, 10
 _SHARPNESS_SPREAD = 0.5  # of the prior on its logarithm
@@ -60,19 +61,19 @@ def _next_step(at: _Point, history: deque[tuple[np.ndarray, np.ndarray, float]])
 def _minimum(measure: Callable[[np.ndarray], _Point], start: np.ndarray) -> _Point:
     """SciPy's L-BFGS takes no curvature, and with it this one needs a third of the passes."""
     history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
-    at, gain = measure(start), np.inf
+    at = measure(start)
     step = _next_step(at, history)
     for _ in range(_PASSES):
-        if max(gain, -np.vdot(step, at.gradient)) <= _TOLERANCE * at.loss:
-            break
         to = measure(at.table + step)
-        if not (gain := at.loss - to.loss) > 0:
+        if not (gain := at.loss - to.loss) >= 0:
             step /= 3
             continue
         change, at = to.gradient - at.gradient, to
         if (product := np.vdot(step, change)) > 0:
             history.append((step, change, product))
         step = _next_step(at, history)
+        if max(gain, -np.vdot(step, at.gradient)) <= _TOLERANCE * at.loss:
+            break
     return at
 
 
@@ -129,6 +130,8 @@ def fit(data: Labelled, spectrum: Spectrum, sharpen: bool) -> LinearMap:
         gradient = x.T @ errors
         # Half of a class's absolute errors is about its p(1 − p).
         doubt = gradient[-1] / 2 - np.bincount(data.classes, errors[own]).astype(dtype)
+        # Where every row is sure, there is almost no curvature, and the next step would be wild.
+        doubt = np.maximum(doubt, data.prior * loss * _LEAST_DOUBT, dtype=dtype)
         return _Point(table, loss, gradient + penalties * table, variances * doubt + penalties)
 
     slopes = (means - means.mean(0)) / (spectrum.variances + penalty * classes)

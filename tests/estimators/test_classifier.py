@@ -154,3 +154,12 @@ def test_a_learned_f_solves_what_a_linear_one_cannot():
     x, y = make_circles(300, noise=0.05, factor=0.5, random_state=0)
     assert MCRClassifier().fit(x[:200], y[:200]).score(x[200:], y[200:]) < 0.7
     assert MCRClassifier(hidden_layer_sizes=32).fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.97
+
+
+@pytest.mark.filterwarnings("ignore:The number of unique classes")
+@pytest.mark.parametrize("seed", range(4))
+def test_one_example_each_of_many_classes_is_fitted_to_the_end(seed):
+    """The ridge allows no certainty, and a fit that has converged leaves no class behind."""
+    x = np.random.default_rng(seed).normal(size=(50, 192)) / np.arange(1, 193)
+    own = MCRClassifier().fit(x, np.arange(50)).predict_proba(x).diagonal()
+    assert own.min() > 0.9 and own.max() < 0.999
