@@ -15,7 +15,7 @@ from fewshot_jax.mcr.groups import first_equal
 __all__ = ["Retrieval", "Roc", "open_set", "retrieval", "roc", "verification"]
 _COSINES_AT_ONCE = 1 << 24
 _COSINE_LEVELS = 1 << 23  # in each unit: as fine as float32's own rounding
-_STRIPES = 32
+_GROUP = 32  # columns
 _WORTH_COMPILING = 10**11  # multiplications
 
 
@@ -111,29 +111,36 @@ def _product_with(y: np.ndarray, rows: int) -> Callable[[np.ndarray], np.ndarray
     import jax.numpy as jnp
 
     on_device = jnp.asarray(y)
-    return lambda x: np.array(jnp.inner(x, on_device, precision="highest"))
+    return lambda x: np.asarray(jnp.inner(x, on_device, precision="highest"))
 
 
 def _cosines(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of rows of `x`, by number, with their cosines to `y`."""
     # A product rounds differently by a column's place, so copies share one column and tie exactly.
     originals = first_equal(y)
-    copies = np.flatnonzero(originals != np.arange(len(y)))
+    columns = originals if (originals != np.arange(len(y))).any() else slice(None)
     size, product = max(_COSINES_AT_ONCE // len(y), 256), _product_with(y, len(x))
     for start in range(0, len(x), size):
-        cosines = product(x[start : start + size])
-        cosines[:, copies] = cosines[:, originals[copies]]
+        cosines = product(x[start : start + size])[:, columns]
         yield start + np.arange(len(cosines)), cosines
 
 
 def _highest(cosines: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The places of some entries, among them each row's `count` highest and all their ties."""
-    # At least `count` entries reach the `count`-th highest maximum over stripes of columns.
-    stripes = min(_STRIPES, max(cosines.shape[1] // (8 * count), 1))
-    whole = cosines[:, : cosines.shape[1] // stripes * stripes]
-    maxima = whole.reshape(len(cosines), stripes, -1).max(1)
+    # At least `count` entries reach the `count`-th highest maximum over groups of columns.
+    height, width = cosines.shape
+    size = int(np.clip((width / count / 8) ** 0.5 * 2, 1, _GROUP))
+    groups = width // size
+    maxima = cosines[:, : size * groups].reshape(height, size, groups).max(1)
+    rest = np.s_[:, : width - size * groups]
+    np.maximum(maxima[rest], cosines[:, size * groups :], out=maxima[rest])
     floors = np.partition(maxima, -count, 1)[:, -count, None]
-    return np.divmod(np.flatnonzero(cosines >= floors), cosines.shape[1])
+    # Only the groups that reach it are read again.
+    rows, firsts = np.divmod(np.flatnonzero(maxima >= floors), groups)
+    columns = firsts[:, None] + groups * np.arange(size + 1)
+    scores = cosines.take(rows[:, None] * width + columns, mode="clip")
+    kept = np.flatnonzero((columns < width) & (scores >= floors[rows]))
+    return rows[kept // (size + 1)], columns.take(kept)
 
 
 def _rank_statistics(
@@ -143,7 +150,7 @@ def _rank_statistics(
 
     They are: that it holds a classmate; that times the precision there; and that none came so far.
     """
-    order = np.lexsort((-scores, rows))
+    order = np.argsort(4.0 * rows - scores)  # By row, and then from the highest cosine down.
     rows, scores, found = rows[order], scores[order], np.r_[0, np.cumsum(relevant[order])]
     ties = np.flatnonzero(np.r_[True, (rows[1:] != rows[:-1]) | (scores[1:] != scores[:-1]), True])
     firsts = np.flatnonzero(np.diff(rows, prepend=-1))[:, None]
@@ -182,10 +189,11 @@ def retrieval(
         raise FewshotError("No row has a classmate to find.")
     totals = np.zeros(len(ks) + 2)
     for rows, cosines in _cosines(x, y):
-        if itself:
-            cosines[np.arange(len(rows)), rows] = -np.inf
         count = min(max(*ks, wanted[rows].max()), len(y) - itself)
-        row, column = _highest(cosines, count)
+        row, column = _highest(cosines, count + itself)
+        if itself:
+            others = column != rows[row]
+            row, column = row[others], column[others]
         relevant = classes[rows][row] == their_classes[column]
         hits, precisions, misses = _rank_statistics(row, cosines[row, column], relevant, count)
         shares = (np.arange(count) < wanted[rows, None]) / np.maximum(wanted[rows, None], 1)

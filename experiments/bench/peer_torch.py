@@ -1,6 +1,5 @@
 """PyTorch's and pytorch-metric-learning's side of the benchmark."""
 
-import math
 from typing import Any
 
 import torch
@@ -156,10 +155,11 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
     f, g, y = (torch.tensor(x, device=DEVICE) for x in worker.loss_inputs(rows, width))
     triplet = losses.TripletMarginLoss(0.2, reducer=reducers.MeanReducer())
     cosface = losses.CosFaceLoss(rows // 4, width, margin=0.1, scale=30)
-    arcface = losses.ArcFaceLoss(rows // 4, width, margin=math.degrees(0.5))
+    arcface = losses.ArcFaceLoss(rows // 4, width, margin=0.5)
     proxy_anchor, multi = losses.ProxyAnchorLoss(rows // 4, width), losses.MultiSimilarityLoss()
-    cosface.W.data = arcface.W.data = g[: rows // 4].T.contiguous()
-    proxy_anchor.proxies.data = g[: rows // 4].clone()
+    tables = [each.weight for each in (cosface, arcface, proxy_anchor)]
+    for table in tables:
+        table.data = g[: rows // 4].clone()
     supcon, contrastive = losses.SupConLoss(0.1), losses.ContrastiveLoss()
     hard, semihard = miners.BatchHardMiner(), miners.TripletMarginMiner(0.2, "semihard")
     compute = {
@@ -173,7 +173,7 @@ def loss(name: str, rows: int, width: int) -> dict[str, Any]:
         "Proxy-Anchor": lambda: proxy_anchor(f, y),
         "Multi-Similarity": lambda: multi(f, y),
     }[name]
-    learned = [f.requires_grad_(), g.requires_grad_(), cosface.W, arcface.W, proxy_anchor.proxies]
+    learned = [f.requires_grad_(), g.requires_grad_(), *tables]
 
     def work() -> float:
         torch.autograd.grad(value := compute(), learned, allow_unused=True)
