@@ -104,7 +104,7 @@ def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
 
     bare = {"the bare backbone": peer((1,), "float32.onnx")}
     yield Case("photographs", "1, our ONNX export", exported_gallery, bare, 3, True)
-    small = {"`dinov2-small`": cache(ours((200,)))}
+    small: dict[str, Contender] = {"`dinov2-small`": cache(ours((200,)))}
     for name in ("dinov2-with-registers-small", "dinov2-base"):
         yield Case("photographs", f"200 small, `{name}`", ours((200,), backbone=name), small)
 
