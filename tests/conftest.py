@@ -57,6 +57,12 @@ def glyphs(tmp_path_factory):
 
 
 @pytest.fixture
+def compiled_as_for_users(monkeypatch):
+    """For child processes that spend longer running than compiling."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+
+
+@pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     """Call it, and the CPU's devices are given the programs that a GPU would be."""
     from fewshot_jax._runtime import backend

@@ -149,8 +149,9 @@ def _examples(
         shots = np.exp(rng.uniform(0, np.log(log_uniform(rng, 3, 60)), len(shots))).astype(int)
     shots = shots.clip(1, max(_MAX_EXAMPLES // len(shots), 1))
     if rng.random() < 0.1:  # One sitting: examples resemble each other more than later queries.
-        x = pool.embeddings
-        offered = [rows[np.argsort(-x[rows] @ x[rows[0]])] for rows in offered]
+        vectors = [pool.embeddings[rows] for rows in offered]
+        orders = [np.argsort(-x @ x[0]) for x in vectors]
+        offered = list(map(np.take, offered, orders, strict=True))
     taken = [rows[:count] for rows, count in zip(offered, shots, strict=True)]
     classes = numbers.repeat([len(rows) for rows in taken])
     if rng.random() < 0.12:  # A few misfiled examples. Each class keeps its first.

@@ -66,7 +66,8 @@ def _uneven_counts(
         more = rng.multinomial(
             total - counts[short].sum(1), chances / chances.sum(1, keepdims=True)
         )
-        counts[short] = np.minimum(counts[short] + more, room[short])
+        counts[short] += more
+        counts = np.minimum(counts, room)
     return counts
 
 
@@ -147,7 +148,8 @@ def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.nd
     for start in [*range(0, count - chunk, chunk), count - chunk]:
         part = slice(start, start + chunk)
         support = embeddings[episodes.support[part].reshape(chunk, -1)]
-        each = np.asarray(compare(embeddings[episodes.queries[part]], support))
+        asked = episodes.queries[part]
+        each = np.asarray(compare(embeddings[asked], support))
         scores[part] = each.reshape(chunk, -1, ways, shots).mean(3)
     return _finite(scores)
 

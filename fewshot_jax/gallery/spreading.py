@@ -117,8 +117,10 @@ def _scores(
     is_reached = reached.any(1)
     is_reached[:count] = True
     # Whitening hides what sets a lone stranger apart, so the plain cosine has an equal say in that.
-    best = np.arange(len(total)), total[:, :ways].argmax(1)
-    plain = diffusion.to_means(graph.plain, members)[best]
+    # It is to the class's mean or, for a class of several kinds, to its nearest example.
+    best = total[:, :ways].argmax(1)[:, None]
+    to_mean = np.take_along_axis(diffusion.to_means(graph.plain, members), best, 1)[:, 0]
+    plain = np.maximum(to_mean, graph.plain[:, :count].max(1, where=classes == best, initial=-1))
     plain /= max(np.median(plain[is_reached]), 1e-6)
     shares = total / max(np.median(total.max(1)[is_reached]), 1e-6)
     no_class = np.maximum(shares[:, ways:].max(1, initial=0), 2 * settings.least_share - plain)

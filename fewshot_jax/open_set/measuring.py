@@ -53,10 +53,9 @@ def draw(
         for place, each in enumerate(pool):
             rows = data.row(each, rng.permutation(data.counts[each]))
             taken = shots * (place < enrolled)
-            examples.append((rows if asked is None else rows[~asked[rows]])[:taken])
-            queries.append(
-                (rows[taken:] if asked is None else rows[asked[rows]])[:_QUERIES_A_CLASS]
-            )
+            is_query = np.arange(len(rows)) >= taken if asked is None else asked[rows]
+            examples.append(rows[~is_query][:taken])
+            queries.append(rows[is_query][:_QUERIES_A_CLASS])
         numbers = np.where(np.arange(len(pool)) < enrolled, np.arange(len(pool)), -1)
         yield Trial(
             np.concatenate(examples),

@@ -53,7 +53,7 @@ def test_mistakes_get_a_message_and_leave_nothing(fewshot, arguments, cause):
     assert not [path for path in Path().rglob("[!.]*") if path.is_file()]
 
 
-def test_the_demo_needs_no_download():
+def test_the_demo_needs_no_download(compiled_as_for_users):
     Path("demo/photos").mkdir(parents=True)
     done = finish(start("demo --out demo"))
     assert done.status == 0, done.err
@@ -81,7 +81,7 @@ def test_short_help_names_real_flags_and_the_way_to_the_rest(fewshot, command):
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("experiments/notebooks/*.ipynb")), ids=lambda path: path.stem
 )
-def test_notebooks_run(path, monkeypatch):
+def test_notebooks_run(path, monkeypatch, compiled_as_for_users):
     if "photographs" in path.stem and not os.environ.get("FEWSHOT_TEST_BACKBONE"):
         pytest.skip("FEWSHOT_TEST_BACKBONE is not set")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -12,12 +12,7 @@ from fewshot_jax.data.sources import open_source
 from tests import support
 from tests.support import finish, read_json, start
 
-pytestmark = support.real_data
-
-
-@pytest.fixture(autouse=True)
-def _compiled_as_for_users(monkeypatch):
-    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+pytestmark = [support.real_data, pytest.mark.usefixtures("compiled_as_for_users")]
 
 
 def test_the_splits_share_no_alphabet():
