@@ -120,10 +120,7 @@ def halves(data: str, seed: int) -> dict[str, Any]:
 def _shipped_network() -> tuple[Any, int]:
     recipe = worker.recipe("best")
     side = recipe.preprocessing.size
-    network = torch.jit.trace(
-        encoder(recipe.architecture, side, True), as_input(torch.tensor(worker.pixels(2, side)))
-    )
-    return torch.jit.freeze(network), side
+    return encoder(recipe.architecture, side, True), side
 
 
 @torch.no_grad()
