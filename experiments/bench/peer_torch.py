@@ -195,6 +195,7 @@ def predict(folder: str) -> dict[str, Any]:
         16,
         num_workers=1,
         collate_fn=lambda paths: torch.tensor(prepare(paths, recipe.preprocessing)),
+        multiprocessing_context="fork",  # A new interpreter would import PyTorch again.
     )
     with torch.no_grad():
         for batch in loader:
