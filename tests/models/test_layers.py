@@ -71,18 +71,19 @@ def test_convolution(shape, kernel, strides, padding, pool):
 
 
 @pytest.mark.parametrize("method", [transforms.winograd, transforms.fourier])
-@given(st.integers(5, 12), st.integers(2, 4), st.integers(1, 7), st.integers(0, 2))
-def test_each_transform_with_any_tiling(method, size, taps, tile, pad):
-    axes = transforms.Axis(size, taps, pad, 1, tile), transforms.Axis(7, 3, 0, pad, 3)
+@given(st.integers(5, 12), st.integers(2, 4), st.integers(1, 3), st.integers(0, 2), st.booleans())
+def test_each_transform_with_any_tiling(method, size, taps, half_tile, pad, pool):
+    axes = transforms.Axis(size, taps, pad, 1, 2 * half_tile), transforms.Axis(7, 3, 0, pad, 4)
     x, kernel = normal(size, 7, 2, 3), normal(taps, 3, 3, 4)
 
     def plain(x, kernel):
         layouts = ("HWNC", "HWIO", "HWNC")
-        return jax.lax.conv_general_dilated(
+        y = jax.lax.conv_general_dilated(
             x, kernel, (1, 1), [(pad, 1), (0, pad)], dimension_numbers=layouts
         )
+        return nn.max_pool(y, (2, 2, 1), (2, 2, 1)) if pool else y
 
-    found = value_and_gradients(lambda x, kernel: transforms.transformed(x, kernel, method, *axes))
+    found = value_and_gradients(lambda x, w: transforms.transformed(x, w, pool, method, *axes))
     assert_close(jax.jit(found)(x, kernel), jax.jit(value_and_gradients(plain))(x, kernel))
 
 

@@ -22,7 +22,7 @@ from fewshot_jax._runtime import backend
 from fewshot_jax._runtime.fusion import materialize
 from fewshot_jax.models.convolution import transforms
 from fewshot_jax.models.convolution.pooling import max_pool, max_pool_batch_first
-from fewshot_jax.models.convolution.products import Padding, Pair, shifted, unfolded
+from fewshot_jax.models.convolution.products import Padding, Pair, product, shifted, unfolded
 from fewshot_jax.models.convolution.transforms import Axis, Method, transformed
 
 Layout = Literal["NHWC", "HWNC"]
@@ -102,7 +102,7 @@ def convolve(
 
 
 def with_fast_layers(function: Callable[[], Any]) -> Any:
-    """Call `function`, with our methods for XLA's convolutions and 2x2 max-pools on a CPU.
+    """Call `function`, with our methods for XLA's convolutions, dense layers and pools on a CPU.
 
     They are replaced in the traced program, so any layer or transform may have made them.
     """
@@ -130,11 +130,19 @@ def rewritten(program: Any, replacement: Callable[[Any], Callable[..., Array] | 
 def _replacement(equation: Any) -> Callable[..., Array] | None:
     """Our function for this operation, if we have one."""
     name, options = equation.primitive.name, equation.params
-    if name not in ("reduce_window_max", "conv_general_dilated"):
+    if name not in ("reduce_window_max", "conv_general_dilated", "dot_general"):
         return None
     operand, result = equation.invars[0].aval, equation.outvars[0].aval
-    if fastest_layout(operand.shape[0]) == "NHWC":
+    if not operand.shape or fastest_layout(operand.shape[0]) == "NHWC":
         return None
+    if name == "dot_general":
+        plain = (
+            options["dimension_numbers"] == (((1,), (0,)), ((), ()))
+            and options["precision"] is None
+            and all(x.aval.ndim == 2 and x.aval.dtype == jnp.float32 for x in equation.invars)
+            and result.dtype == jnp.float32
+        )
+        return functools.partial(product, dtype=jnp.float32) if plain else None
     if name == "reduce_window_max":
         plain = (
             options["window_dimensions"] == options["window_strides"] == (1, 2, 2, 1)
@@ -173,11 +181,10 @@ def _by_products(
             return len(ready[tile]) * (height.tiles * width.tiles * images.shape[2] + _MEMORY_COST)
 
         tile = min(ready, key=cost)
-        outputs = transformed(images, ready[tile], transforms.winograd, *axes(tile))
-    elif strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
-        outputs = transformed(images, kernel, *plan)
-    else:
-        outputs = shifted(images, kernel, strides, padding)
+        return transformed(images, ready[tile], pool, transforms.winograd, *axes(tile))
+    if strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
+        return transformed(images, kernel, pool, *plan)
+    outputs = shifted(images, kernel, strides, padding)
     return max_pool(outputs) if pool else outputs
 
 
@@ -216,7 +223,7 @@ def _plan(
         return points * (width.tiles * batch * per_row + channels * features * 2 * _MEMORY_COST)
 
     def tilings(axis: Axis) -> list[Axis]:
-        tiles = {-(-axis.outputs // count) for count in range(1, axis.outputs + 1)}
+        tiles = {2 * -(-axis.outputs // (2 * count)) for count in range(1, axis.outputs + 1)}
         return [axis._replace(tile=tile) for tile in sorted(tiles)]
 
     best = min(

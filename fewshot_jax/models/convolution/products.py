@@ -1,8 +1,8 @@
 """Matrix products on XLA's fast CPU path, and convolution as one product with the images' patches.
 
-That path wants the left operand untransposed and both operands of one type. Automatic
-differentiation keeps to neither, so the backward products are written out. Images are
-(height, width, batch, channels).
+That path wants both operands of one type. Automatic differentiation does not keep to that, and it
+finds a kernel's gradient transposed, which the optimiser would then read across its rows. So the
+backward products are written out. Images are (height, width, batch, channels).
 """
 
 import functools
@@ -33,9 +33,7 @@ def mix(matrix: np.ndarray, x: Array) -> Array:
 
 
 def _matmul(a: Array, b: Array, dtype: DTypeLike) -> Array:
-    # The barrier stops XLA from folding a transposition of `a` into the product.
-    a = jax.lax.optimization_barrier(a.astype(dtype))
-    return jnp.matmul(a, b.astype(dtype), preferred_element_type=jnp.float32)
+    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

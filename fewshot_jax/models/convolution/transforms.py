@@ -2,7 +2,8 @@
 
 Both methods map tiles of the image and the kernel into a domain where convolution is a product,
 multiply there, and map back. Only their constant matrices differ. Padding and the overlap of tiles
-are folded into those, so nothing is padded or gathered at run time.
+are folded into those, so nothing is padded or gathered at run time. The outputs of tiles do not
+overlap, so the way back is one tile's small matrix.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from fewshot_jax._runtime.fusion import materialize
+from fewshot_jax.models.convolution.pooling import max_pool
 from fewshot_jax.models.convolution.products import mix, product
 
 # Rounding error grows fast with Winograd's points: ten keep it near 1e-5 of the output's scale.
@@ -20,7 +22,7 @@ MAX_WINOGRAD_POINTS = 10
 
 
 class Axis(NamedTuple):
-    """One spatial axis of a stride-1 convolution, cut into tiles of `tile` outputs."""
+    """One spatial axis of a stride-1 convolution, cut into tiles of an even number of outputs."""
 
     size: int
     kernel: int
@@ -51,16 +53,13 @@ class Transform(NamedTuple):
     rows_back: np.ndarray
 
 
-def _spread(axis: Axis, forward: np.ndarray, back: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Repeat one tile's matrices along an axis. Both come back as (point, tile, pixel)."""
-    span = axis.tiles * axis.tile
-    reads = np.zeros((len(forward), axis.tiles, span + axis.kernel - 1), forward.dtype)
-    writes = np.zeros((len(back), axis.tiles, span), back.dtype)
+def _spread(axis: Axis, forward: np.ndarray) -> np.ndarray:
+    """Repeat one tile's matrix along an axis, as (point, tile, pixel)."""
+    span = axis.tiles * axis.tile + axis.kernel - 1
+    reads = np.zeros((len(forward), axis.tiles, span), forward.dtype)
     for tile in range(axis.tiles):
-        start = tile * axis.tile
-        reads[:, tile, start : start + axis.points] = forward
-        writes[:, tile, start : start + axis.tile] = back
-    return reads[..., axis.before : axis.before + axis.size], writes[..., : axis.outputs]
+        reads[:, tile, tile * axis.tile :][:, : axis.points] = forward
+    return reads[..., axis.before : axis.before + axis.size]
 
 
 def _winograd_axis(axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -71,8 +70,8 @@ def _winograd_axis(axis: Axis) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     def evaluate(terms: int) -> np.ndarray:
         return x ** np.arange(terms) * y ** np.arange(terms)[::-1]
 
-    reads, writes = _spread(axis, np.linalg.inv(evaluate(axis.points)).T, evaluate(axis.tile))
-    return reads.reshape(-1, axis.size), evaluate(axis.kernel), writes.reshape(-1, axis.outputs).T
+    reads = _spread(axis, np.linalg.inv(evaluate(axis.points)).T)
+    return reads, evaluate(axis.kernel), evaluate(axis.tile).T
 
 
 def winograd(height: Axis, width: Axis) -> Transform:
@@ -80,14 +79,14 @@ def winograd(height: Axis, width: Axis) -> Transform:
     rows, row_kernel, rows_back = _winograd_axis(height)
     columns, column_kernel, columns_back = _winograd_axis(width)
     kernel = np.kron(row_kernel, column_kernel).reshape(height.points, width.points, -1)
+    rows, columns = rows.swapaxes(0, 1).reshape(-1, height.size), columns.reshape(-1, width.size)
     return Transform(rows, columns, kernel, columns_back, rows_back)
 
 
 def _fourier_axis(axis: Axis, frequencies: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     turns = np.outer(np.arange(frequencies), np.arange(axis.points)) / axis.points
     wave = np.exp(2j * np.pi * turns)
-    reads, writes = _spread(axis, wave.conj(), wave[:, : axis.tile] / axis.points)
-    return reads, wave[:, : axis.kernel], writes
+    return _spread(axis, wave.conj()), wave[:, : axis.kernel], wave[:, : axis.tile] / axis.points
 
 
 def _parts(z: np.ndarray, axis: int) -> np.ndarray:
@@ -107,44 +106,49 @@ def fourier(height: Axis, width: Axis) -> Transform:
     gauss_back = np.array([1 + 1j, 1j, -1])
     columns = _parts(np.stack([columns, 1j * columns], 2), 0)  # (out part, point, tile, in part, x)
     kernel = _parts(np.einsum("ai,bj->abij", row_kernel, column_kernel), 0)
-    columns_back = _parts(np.einsum("g,btx->xbgt", gauss_back, columns_back), 0)
+    columns_back = _parts(np.einsum("g,bx->xbg", gauss_back, columns_back), 0)
     return Transform(
-        rows=_parts(rows, 2).reshape(-1, height.size),
+        rows=_parts(rows.swapaxes(0, 1), 2).reshape(-1, height.size),
         columns=np.einsum("gp,pbtqx->bgtqx", gauss_image, columns).reshape(-1, 2 * width.size),
         kernel=np.einsum("gp,pabij->abgij", gauss_kernel, kernel).reshape(
             len(row_kernel), 3 * width.points, -1
         ),
-        columns_back=columns_back.reshape(2 * width.outputs, -1),
-        rows_back=_parts(rows_back.conj(), 2).reshape(-1, height.outputs).T,
+        columns_back=columns_back.reshape(2 * width.tile, -1),
+        rows_back=_parts(rows_back.conj(), 1).reshape(-1, height.tile).T,
     )
 
 
 Method = Callable[[Axis, Axis], Transform]
 
 
-def transformed(images: Array, kernel: Array, method: Method, height: Axis, width: Axis) -> Array:
+def transformed(
+    images: Array, kernel: Array, pool: bool, method: Method, height: Axis, width: Axis
+) -> Array:
     """Stride-1 convolution in the domain of `method`, where it is one product a point.
 
-    A kernel with three axes is in that domain already.
+    A kernel with three axes is in that domain already. With `pool`, a 2x2 max-pool follows.
     """
     transform = method(height, width)
     *_, batch, channels = images.shape
     features = kernel.shape[-1]
     row_points, column_points, taps = transform.kernel.shape
-    groups = row_points * height.tiles
 
     x = mix(transform.rows, materialize(images).reshape(height.size, -1))
-    x = mix(transform.columns, x.reshape(groups, -1, batch * channels))
+    x = mix(transform.columns, x.reshape(height.tiles * row_points, -1, batch * channels))
     if kernel.ndim == 3:
-        x = x.reshape(row_points, height.tiles, column_points, -1).swapaxes(1, 2)
-        y = product(x.reshape(len(kernel), -1, channels), kernel, x.dtype)
-        y = y.reshape(row_points, column_points, height.tiles, -1).swapaxes(1, 2)
+        bands, w = 1, kernel
+        x = x.reshape(height.tiles, len(kernel), -1).swapaxes(0, 1)
     else:
-        w = mix(transform.kernel.reshape(-1, taps), kernel.reshape(taps, -1))
         # Repeating the kernel for each row of tiles is cheaper than transposing many images.
-        w = jnp.repeat(w.reshape(row_points, 1, -1), height.tiles, axis=1)
-        w = materialize(w.reshape(groups * column_points, channels, features))
-        y = product(x.reshape(len(w), -1, channels), w, x.dtype)
-    y = mix(transform.columns_back, y.reshape(groups, -1, batch * features))
-    y = mix(transform.rows_back, y.reshape(transform.rows_back.shape[1], -1))
-    return materialize(y.reshape(height.outputs, width.outputs, batch, features))
+        bands, w = height.tiles, mix(transform.kernel.reshape(-1, taps), kernel.reshape(taps, -1))
+        w = materialize(jnp.tile(w, (bands, 1))).reshape(-1, channels, features)
+    y = product(x.reshape(len(w), -1, channels), w, x.dtype)
+    y = mix(transform.columns_back, y.reshape(bands * row_points, column_points, -1))
+    y = mix(transform.rows_back, y.reshape(bands, transform.rows_back.shape[1], -1))
+    y = y.reshape(bands * height.tile, width.tile, -1, features)
+    # Pooling first leaves a quarter of the numbers to put in the order of their pixels.
+    y, shrink = (max_pool(y), 2) if pool else (materialize(y), 1)
+    y = y.reshape(bands, height.tile // shrink, width.tile // shrink, -1, width.tiles, batch * features)
+    y = materialize(materialize(y).transpose(0, 3, 1, 4, 2, 5))
+    y = y.reshape(-1, width.tiles * width.tile // shrink, batch, features)
+    return materialize(y[: height.outputs // shrink, : width.outputs // shrink])
