@@ -18,7 +18,7 @@ from fewshot_jax.data import rows
 from fewshot_jax.data.augment import all_orientations
 from fewshot_jax.models.heads import pair_logits
 
-_BATCH_PIXELS, _ACCELERATOR_DOUBLINGS = 48 * 32 * 32, 6
+_BATCH_PIXELS, _ACCELERATOR_DOUBLINGS = 96 * 32 * 32, 5
 _BATCH_NUMBERS, _MAX_BATCH = 1 << 18, 1024
 _BATCHES_A_DEVICE = 16
 

@@ -135,7 +135,7 @@ def pixel_distance(queries: np.ndarray, support: np.ndarray) -> np.ndarray:
     """The baseline for uint8 rows: minus the squared distance, up to a constant for each query."""
     # Black and white become 0 and 1, whose sums are exact: ties stay ties.
     a, b = queries / np.float32(255), support / np.float32(255)
-    return 2 * a @ b.mT - np.einsum("emk,emk->em", b, b)[:, None]
+    return 2 * a @ b.mT - np.vecdot(b, b)[:, None]
 
 
 def score(compare: Compare, embeddings: np.ndarray, episodes: Episodes) -> np.ndarray:
