@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from experiments.bench import estimators, inputs, piles
 from experiments.bench.contenders import (
-    SHORT_ONESHOT_STEPS,
     Contender,
     Sample,
     fewshot,
     in_two_processes,
+    oneshot_sprint,
     process,
-    short_oneshot,
     sprint,
     work,
 )
@@ -206,10 +205,8 @@ def cases(peers: Path, scratch: Path) -> Iterator[Case]:
     }
     yield Case("processes", "`sprint`, warm cache", sprint, speedrun, 5, True)
     yield Case("processes", "`sprint`, cold cache", partial(sprint, cold=True), speedrun)
-    yield Case("training", "MNIST, `sprint`", partial(sprint, training_only=True), {}, 3, True)
-    yield Case(
-        "training", f"Omniglot, `fast` for {SHORT_ONESHOT_STEPS} steps", short_oneshot, {}, 3
-    )
+    yield Case("training", "MNIST, `sprint`", partial(sprint, training_only=True), {}, 5, True)
+    yield Case("training", "Omniglot, `sprint`", oneshot_sprint, {}, 5, True)
 
     def whole(*arguments: str) -> Contender:
         def run(_: int) -> Sample:

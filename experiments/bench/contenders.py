@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SHORT_ONESHOT_STEPS = 300
-
 
 class Sample(NamedTuple):
     seconds: list[float]
@@ -83,10 +81,10 @@ def sprint(seed: int, cold: bool = False, training_only: bool = False) -> Sample
     return Sample(seconds, sample.megabytes, model["accuracy"]["mean"])
 
 
-def short_oneshot(seed: int) -> Sample:
-    """The training time of a short run, and its accuracy on the official runs."""
+def oneshot_sprint(seed: int) -> Sample:
+    """The training time, and the accuracy on the official runs."""
     with tempfile.TemporaryDirectory() as folder:
-        sample, results = _train(f"train-siamese --steps {SHORT_ONESHOT_STEPS}", seed, folder)
+        sample, results = _train("train-siamese --recipe sprint", seed, folder)
         accuracy = work(sys.executable, "ours", work="official", model=f"{folder}/run").value
     return Sample([results["seconds"]], sample.megabytes, accuracy)
 

@@ -23,6 +23,7 @@ def runs(lab: Lab) -> dict[str, list[Record]]:
     plan = {
         "`best`": ("best", 2, BEST, "omniglot"),
         "`fast`": ("fast", 3, FAST, "omniglot"),
+        "`sprint`": ("sprint", 5, SIAMESE["sprint"], "omniglot"),
         "five alphabets, `small1`": ("small1", 2, FIVE_ALPHABETS, "omniglot-small1"),
         "five alphabets, `small2`": ("small2", 2, FIVE_ALPHABETS, "omniglot-small2"),
         "no augmentation, one view": ("plain", 2, PLAIN, "omniglot"),

@@ -73,6 +73,16 @@ KOCH_AFFINE = Augmentation(rotation=10, shear=0.3, zoom=0.2, shift=2 / 105, chan
 _KOCH_NETWORK = Architecture(("64x10p", "128x7p", "128x4p", "256x4"), 4096, padding="valid")
 SIAMESE = {
     "fast": _SIAMESE_FAST,
+    "sprint": _SIAMESE_FAST.updated(
+        layers=("24x5p", "48x3p", "64x3p"),
+        features=96,
+        size=24,
+        augmentation=Augmentation(),
+        learning_rate=5e-2,
+        weight_decay=0.05,
+        steps=250,
+        validate_every=0,
+    ),
     "best": _SIAMESE_FAST.updated(
         layers=("32x5p", "96x3p", "128x3", "128x3", "160x3p"), steps=7000, validate_every=1000
     ),

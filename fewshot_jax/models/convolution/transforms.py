@@ -148,7 +148,9 @@ def transformed(
     y = y.reshape(bands * height.tile, width.tile, -1, features)
     # Pooling first leaves a quarter of the numbers to put in the order of their pixels.
     y, shrink = (max_pool(y), 2) if pool else (materialize(y), 1)
-    y = y.reshape(bands, height.tile // shrink, width.tile // shrink, -1, width.tiles, batch * features)
+    y = y.reshape(
+        bands, height.tile // shrink, width.tile // shrink, -1, width.tiles, batch * features
+    )
     y = materialize(materialize(y).transpose(0, 3, 1, 4, 2, 5))
     y = y.reshape(-1, width.tiles * width.tile // shrink, batch, features)
     return materialize(y[: height.outputs // shrink, : width.outputs // shrink])
