@@ -23,6 +23,11 @@ def kernel(cosines: Any, nearest: Any, reach: float = REACH, direct: float = DIR
     return spread * xp.outer(inverse_roots, inverse_roots) + direct * cosines
 
 
+def softmax(logits: Any) -> Any:
+    odds = namespace(logits).exp(logits - logits.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
+
+
 def to_means(cosines: Any, members: Any) -> Any:
     """Each row's cosine to the mean of each class's soft `members`, without its own part in it."""
     to_sums = cosines @ members
@@ -39,8 +44,7 @@ def with_class_means(
     """
     xp, scores = namespace(spread), spread
     for _ in range(_ROUNDS):
-        odds = xp.exp((scores - scores.max(1, keepdims=True)) / _TEMPERATURE)
-        members = odds / odds.sum(1, keepdims=True) * eligible
+        members = softmax(scores / _TEMPERATURE) * eligible
         members = xp.concatenate([one_hot, members[len(one_hot) :]])
         scores = spread + weight * to_means(cosines, members)
     return scores, members

@@ -118,10 +118,13 @@ def _cosines(x: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndar
     """Blocks of rows of `x`, by number, with their cosines to `y`."""
     # A product rounds differently by a column's place, so copies share one column and tie exactly.
     originals = first_equal(y)
-    columns = originals if (originals != np.arange(len(y))).any() else slice(None)
+    copies = np.flatnonzero(originals != np.arange(len(y)))
     size, product = max(_COSINES_AT_ONCE // len(y), 256), _product_with(y, len(x))
     for start in range(0, len(x), size):
-        cosines = product(x[start : start + size])[:, columns]
+        cosines = product(x[start : start + size])
+        if len(copies):  # JAX's results are read-only, and copying one takes time.
+            cosines = np.require(cosines, requirements="W")
+            cosines[:, copies] = cosines[:, originals[copies]]
         yield start + np.arange(len(cosines)), cosines
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tyro
 
-from experiments.bench.cases import Case, cases
+from experiments.bench.cases import Case, cases, has_bfloat16
 from experiments.bench.contenders import Sample
 from experiments.lab import RESULTS, hardware
 from experiments.publish import publish
@@ -82,8 +82,8 @@ def table(group: str, machine: str, results: dict[str, Any]) -> Table:
 def main() -> None:
     flags = tyro.cli(Flags, prog="make bench")
     platform = "cpu" if backend.is_cpu() else "gpu"
-    has_bfloat16 = "with" if backend.fastest_type() != "float32" else "without"
-    machine = f"{hardware()}, {has_bfloat16} bfloat16; JAX {version('jax')}"
+    with_type = "with" if has_bfloat16() else "without"
+    machine = f"{hardware()}, {with_type} bfloat16; JAX {version('jax')}"
     path = RESULTS / f"bench-{platform}.json"
     results = json.loads(path.read_text()) if flags.publish and path.exists() else {}
     terminal.note(machine)

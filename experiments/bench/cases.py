@@ -49,7 +49,7 @@ def _worker(python: Any, module: str, **request: Any) -> Contender:
     return lambda _: work(python, module, **request)
 
 
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     """Without it, the peers would emulate that type, and lose for no good reason."""
     return backend.fastest_type() != "float32"
 
@@ -85,7 +85,7 @@ def _photographs(peers: Path, scratch: Path) -> Iterator[Case]:
 
         return cache(run)
 
-    torch_type = "bfloat16" if _has_bfloat16() else "float32"
+    torch_type = "bfloat16" if has_bfloat16() else "float32"
     sizes = {"1": (1,), "1,000 small": (1000,), "100 of 12 megapixels": (100, 4000)}
     for title, size in sizes.items():
         case = partial(Case, "photographs", rounds=3 if size == (1,) else 1, warm_up=size == (1,))
@@ -150,7 +150,7 @@ def cases(peers: Path, scratch: Path) -> Iterator[Case]:
     for name, (batch, side) in untuned.items():
         step: dict[str, Any] = {"work": "step", "name": name}
         yield against_torch("steps", f"`{name}`", **step)._replace(rounds=_ROUNDS)
-        if _has_bfloat16():
+        if has_bfloat16():
             yield against_torch("steps", f"`{name}`, bfloat16", **step, precision="bfloat16")
         yield against_torch(
             "steps", f"`{name}` (batch {batch}, {side} px)", **step, batch_size=batch, size=side

@@ -95,11 +95,6 @@ def suggestions(x: np.ndarray, classes: np.ndarray, settings: Settings = DEFAULT
         asked = np.concatenate([asked, part[chosen]])[:MAX_EXAMPLES]
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
-
-
 def _scores(
     graph: _Graph, classes: np.ndarray, ways: int, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +134,7 @@ def matches(
         graph = _graph(x[np.concatenate([examples, part])], settings.ridge)
         scores = _scores(graph, classes[examples], ways, settings)
         shares, no_class = (each[len(examples) :] for each in scores)
-        chances = _softmax(settings.sharpness * np.column_stack([shares, no_class]))
+        chances = diffusion.softmax(settings.sharpness * np.column_stack([shares, no_class]))
         best, top = best_classes(shares, shape[1])
         found.classes[part], found.known[part] = best, top[:, 0] > no_class
         found.confidences[part] = np.take_along_axis(chances, best, 1)
