@@ -47,8 +47,7 @@ class FromNNX(nn.Module):
         from flax import nnx
 
         module = self.copy_with(self.variables)
-        if train:
-            module.train()
+        modes.set_nnx_mode(module, train)
         # Noise follows from the step's key, so that a checkpoint need not hold random streams.
         tags = sorted({key.tag for _, key in nnx.to_flat_state(nnx.state(module, nnx.RngKey))})
         keys: dict[str, Any] = {tag: self.make_rng() for tag in tags}

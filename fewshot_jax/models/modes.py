@@ -58,6 +58,23 @@ def _overridden(layer: nn.Module, **attributes: Any) -> Iterator[None]:
         vars(layer).update(earlier)
 
 
+def _is_bound(axis_name: Any) -> bool:
+    """If not, there is no axis, or that of its author's own `pmap`: both mean the whole batch."""
+    try:
+        return jax.lax.axis_size(axis_name) > 0
+    except NameError:
+        return False
+
+
+def set_nnx_mode(model: Any, train: bool) -> None:
+    from flax import nnx
+
+    (model.train if train else model.eval)()
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, nnx.BatchNorm) and not _is_bound(layer.axis_name):
+            layer.axis_name = None
+
+
 class _Mode(NamedTuple):
     """Makes stock layers follow `train`, unless they are frozen."""
 
@@ -79,11 +96,8 @@ class _Mode(NamedTuple):
         self, layer: Any, call: Any, x: Array, use_running_average: Any = None, **options: Any
     ) -> Array:
         frozen = bool(use_running_average or layer.use_running_average) or not self.train
-        axis_name = layer.axis_name
-        try:
-            jax.lax.axis_size(axis_name)
-        except NameError:  # No axis, or that of its author's own `pmap`: both mean the whole batch.
-            axis_name = self.rows.axis_name if self.rows else None
+        whole_batch = self.rows.axis_name if self.rows else None
+        axis_name = layer.axis_name if _is_bound(layer.axis_name) else whole_batch
         with _overridden(layer, use_running_average=frozen, axis_name=axis_name):
             return call(x, **options)
 
@@ -104,7 +118,7 @@ class _Mode(NamedTuple):
             return each(by_row, seeds).reshape(inputs.shape)
 
     def _nnx(self, method: Any, model: Any, /, *arguments: Any, **options: Any) -> Any:
-        (model.train if self.train else model.eval)()
+        set_nnx_mode(model, self.train)
         call = partial(method, model) if callable(method) else getattr(model, method or "__call__")
         given = inspect.signature(call).bind_partial(*arguments, **options).arguments
         missing = {name: on for name, on in switches(call, self.train).items() if name not in given}

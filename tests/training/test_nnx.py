@@ -104,3 +104,11 @@ def test_dropout_is_new_at_each_step_and_an_nnx_loss_learns():
         shares = [line[name] for line in trained.history]
         assert np.mean(shares) == pytest.approx(share, abs=0.03) and len(set(shares)) > 1
     assert_allclose(trained.embed(X), [X, X])
+
+
+def test_a_batch_norm_written_for_pmap_sees_the_whole_batch():
+    x = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+    norm = nnx.BatchNorm(4, momentum=0.0, axis_name="batch", rngs=nnx.Rngs(0))
+    trained = train(norm, lambda f: 0 * f.sum(), x, steps=1, optimizer=optax.sgd(0.1))
+    assert_allclose(trained.embed(x), (x - x.mean(0)) / x.std(0), atol=1e-3)
+    assert trained.to_nnx().axis_name == "batch"

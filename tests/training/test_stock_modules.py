@@ -210,7 +210,7 @@ def test_an_nnx_module_trains_and_infers_in_their_own_modes():
 
     class Network(nnx.Module):
         def __init__(self, rngs):
-            norm = nnx.BatchNorm(4, momentum=0.0, rngs=rngs)
+            norm = nnx.BatchNorm(4, momentum=0.0, axis_name="batch", rngs=rngs)
             self.layers = nnx.Sequential(norm, nnx.Dropout(0.25, rngs=rngs))
 
         def __call__(self, x, train):
