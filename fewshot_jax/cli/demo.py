@@ -35,7 +35,7 @@ def run_demo(arguments: list[str]) -> None:
     def flags(command: str) -> list[str]:
         return ["--dataset", "digits", *(["--out", str(out / command)] if out else [])]
 
-    train.run_train_mcr([*flags("train-mcr"), "--loss", "hscore"])
+    train.run_train_mcr([*flags("train-mcr"), "--loss", "hscore", "--steps", "150"])
     eval_oneshot.run_eval_oneshot(flags("eval-oneshot"))
     _leave_images(top := out or Path())
     terminal.note(
