@@ -8,7 +8,8 @@ from fewshot_jax.recipes import SIAMESE
 from fewshot_jax.recipes.settings import SiameseRecipe
 
 VALIDATION = ("splits", "validation", "within-alphabet")
-_SMALL_STEPS = 50_000
+ONE_SEED = "one seed, and ± is over classes and images"
+_SMALL_STEPS = 25_000
 
 
 def recipe(lab: Lab, **changes: Any) -> SiameseRecipe:
@@ -22,7 +23,7 @@ def recipe(lab: Lab, **changes: Any) -> SiameseRecipe:
         initializer="he",
         steps=_SMALL_STEPS,
         period=_SMALL_STEPS // 100,
-        learning_rate=1e-2,
+        learning_rate=2e-2,
         validate_every=_SMALL_STEPS // 25,
     )
     return small.updated(**changes)
@@ -51,5 +52,5 @@ def varied(lab: Lab, name: str, **changes: Any) -> list[Record]:
 def note(lab: Lab, seeds: int = 1) -> str:
     used = recipe(lab)
     size = used.preprocessing.size
-    spread = "one seed, and ± is over trials" if seeds == 1 else f"± is over {seeds} seeds"
+    spread = ONE_SEED if seeds == 1 else f"± is over {seeds} seeds"
     return f"Scale `{lab.scale}`: {size}×{size}, {used.steps:,} steps, one view; {spread}."

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from experiments import koch
 from experiments.koch import replication
 from experiments.lab import Lab, Outputs, Record
 from experiments.oneshot import measures
@@ -43,6 +44,6 @@ def build(lab: Lab) -> Outputs:
     recipe = SIAMESE["koch-hour"]
     if not (runs := lab.seeds("koch-hour", _SEEDS, recipe, "omniglot", _measure)):
         return {}
-    spread = f"{len(runs)} seeds" if len(runs) > 1 else "one seed, and ± is over classes and images"
+    spread = f"{len(runs)} seeds" if len(runs) > 1 else koch.ONE_SEED
     note = f"`koch-hour`: 105×105, {recipe.steps:,} steps, one view; {spread}."
     return replication.tables("koch-hour", runs, note)

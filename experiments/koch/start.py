@@ -5,7 +5,7 @@ from experiments.lab import Lab, Outputs, accuracy
 from fewshot_jax.reporting.tables import Table
 
 INITIALIZERS = {"koch": "Koch's normals", "he": "He"}
-RATES = (1e-3, 1e-2)
+RATES = (1e-3, 2e-2)
 
 
 def build(lab: Lab) -> Outputs:
@@ -20,7 +20,7 @@ def build(lab: Lab) -> Outputs:
     rows = [[name, *(cell(each, rate) for rate in RATES)] for each, name in INITIALIZERS.items()]
     header = ["initial weights", *(f"rate {rate:g}" for rate in RATES)]
     note = (
-        f"Scale `small`, cut to {koch.shortened(lab).steps:,} steps; one seed, and ± is over "
-        "trials. 20-way within-alphabet accuracy on validation, %."
+        f"Scale `small`, cut to {koch.shortened(lab).steps:,} steps; {koch.ONE_SEED}. "
+        "20-way within-alphabet accuracy on validation, %."
     )
     return {"koch-small-start": Table("", header, rows, note)}
