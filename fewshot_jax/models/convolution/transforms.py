@@ -22,7 +22,7 @@ MAX_WINOGRAD_POINTS = 10
 
 
 class Axis(NamedTuple):
-    """One spatial axis of a stride-1 convolution, cut into tiles of an even number of outputs."""
+    """One spatial axis of a stride-1 convolution, cut into tiles of `tile` outputs."""
 
     size: int
     kernel: int
@@ -126,7 +126,8 @@ def transformed(
 ) -> Array:
     """Stride-1 convolution in the domain of `method`, where it is one product a point.
 
-    A kernel with three axes is in that domain already. With `pool`, a 2x2 max-pool follows.
+    A kernel with three axes is in that domain already. With `pool`, a 2x2 max-pool follows, and
+    an axis of several tiles must have even ones.
     """
     transform = method(height, width)
     *_, batch, channels = images.shape
