@@ -182,7 +182,7 @@ def _by_products(
 
         tile = min(ready, key=cost)
         return transformed(images, ready[tile], pool, transforms.winograd, *axes(tile))
-    if strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding, pool)):
+    if strides == (1, 1) and (plan := _plan(images.shape, kernel.shape, padding)):
         return transformed(images, kernel, pool, *plan)
     outputs = shifted(images, kernel, strides, padding)
     return max_pool(outputs) if pool else outputs
@@ -203,7 +203,7 @@ def winograd_kernels(kernel: np.ndarray) -> Ready | None:
 
 @functools.cache
 def _plan(
-    shape: tuple[int, ...], kernel_shape: tuple[int, ...], padding: Padding, pool: bool
+    shape: tuple[int, ...], kernel_shape: tuple[int, ...], padding: Padding
 ) -> tuple[Method, Axis, Axis] | None:
     """The cheapest method and tiling by a count of work, or None where direct is cheaper."""
     *_, batch, channels = shape
@@ -224,8 +224,6 @@ def _plan(
 
     def tilings(axis: Axis) -> list[Axis]:
         tiles = {-(-axis.outputs // count) for count in range(1, axis.outputs + 1)}
-        if pool:  # A window must not lie across two tiles.
-            tiles = {tile + tile % 2 for tile in tiles - {axis.outputs}} | {axis.outputs}
         return [axis._replace(tile=tile) for tile in sorted(tiles)]
 
     best = min(

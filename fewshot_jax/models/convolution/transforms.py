@@ -126,9 +126,11 @@ def transformed(
 ) -> Array:
     """Stride-1 convolution in the domain of `method`, where it is one product a point.
 
-    A kernel with three axes is in that domain already. With `pool`, a 2x2 max-pool follows, and
-    an axis of several tiles must have even ones.
+    A kernel with three axes is in that domain already. With `pool`, a 2x2 max-pool follows.
     """
+    if pool and any(axis.tiles > 1 and axis.tile % 2 for axis in (height, width)):
+        # A window would lie across two tiles.
+        return max_pool(transformed(images, kernel, False, method, height, width))
     transform = method(height, width)
     *_, batch, channels = images.shape
     features = kernel.shape[-1]
