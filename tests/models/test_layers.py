@@ -71,7 +71,7 @@ def test_convolution(shape, kernel, strides, padding, pool):
 
 
 @pytest.mark.parametrize("method", [transforms.winograd, transforms.fourier])
-@given(st.integers(5, 12), st.integers(2, 4), st.integers(1, 6), st.integers(0, 2), st.booleans())
+@given(st.integers(5, 12), st.integers(2, 4), st.integers(1, 7), st.integers(0, 2), st.booleans())
 def test_each_transform_with_any_tiling(method, size, taps, tile, pad, pool):
     axes = transforms.Axis(size, taps, pad, 1, tile), transforms.Axis(7, 3, 0, pad, 3 + pad)
     x, kernel = normal(size, 7, 2, 3), normal(taps, 3, 3, 4)
